@@ -1,0 +1,1 @@
+"""An MXNet-style key-value parameter store."""

@@ -1,0 +1,1 @@
+"""The kvstore server, the launcher and the `kvstore` command."""
