@@ -1,0 +1,1 @@
+"""How a worker finds its rank and its servers, and starts a server where there is none."""

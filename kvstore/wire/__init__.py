@@ -1,0 +1,1 @@
+"""What crosses between a worker and a server, and how it is secured."""
