@@ -1,0 +1,49 @@
+"""The caller's optimizer object as a store follows it: its step, and changes made to it."""
+
+import numpy as np
+
+from kvstore.arrays.dtypes import Indices
+from kvstore.arrays.keys import Directory
+from kvstore.errors import UnknownKeyError
+from kvstore.kernels import scan
+from kvstore.optimizer import Optimizer
+from kvstore.stores.calls import Call
+
+
+class Training:
+    """Counts this worker's pushes of each key. The step is the count of the busiest key.
+
+    Counting here, in program order, gives every device, server and shard the same rate for the
+    same push, whatever order things arrive in.
+    """
+
+    def __init__(self, optimizer: Optimizer, directory: Directory) -> None:
+        self.optimizer = optimizer
+        self.revision = optimizer.revision  # the one that the store has passed on
+        self.is_checked = False
+        self.step = 0
+        self._directory = directory
+        self._pushes = np.zeros(0, np.int64)
+
+    @property
+    def pushes(self) -> Indices:
+        """Each key's count, in directory order; there may be spare entries at the end."""
+        if len(self._pushes) < len(self._directory):
+            self._pushes = np.concatenate([self._pushes, np.zeros(len(self._directory), np.int64)])
+        return self._pushes
+
+    def check_multipliers(self) -> None:
+        for name in ("lr_mult", "wd_mult"):
+            for key in getattr(self.optimizer, name):
+                try:
+                    self._directory[key]
+                except UnknownKeyError:
+                    raise UnknownKeyError(
+                        f"{name} names key {key!r}, which is not initialised"
+                    ) from None
+
+    def count(self, call: Call) -> float:
+        """Count a call's pushes, and return the learning rate for them."""
+        for numbers in call.pushed_numbers():
+            self.step = max(self.step, scan.count_up(self.pushes, numbers))
+        return self.optimizer.advance_to(self.optimizer.begin_num_update + self.step)
