@@ -58,7 +58,7 @@ class TorchRendezvous(Rendezvous):
 
     def __init__(self, engine: Engine, timeout: float) -> None:
         super().__init__(engine, timeout)
-        self._store = _torch_store()
+        self._store = _torch_store(timeout)
         self._meeting: str | None = None
         self._gathers = 0
 
@@ -132,12 +132,13 @@ class TorchRendezvous(Rendezvous):
 
 
 @functools.cache
-def _torch_store() -> Any:
+def _torch_store(timeout: float) -> Any:
     """Kept for the life of the process: rank 0 may be the one that serves it."""
+    patience = datetime.timedelta(seconds=min(timeout, 86400))
     try:
         import torch.distributed as dist
 
-        store, _, _ = next(dist.rendezvous("env://", timeout=datetime.timedelta(minutes=30)))
+        store, _, _ = next(dist.rendezvous("env://", timeout=patience))
     except (ImportError, ValueError, RuntimeError) as error:
         raise UnavailableError(
             f"RANK and WORLD_SIZE are set, but torch's rendezvous cannot be used: {error}; "

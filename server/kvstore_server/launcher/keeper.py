@@ -23,7 +23,7 @@ def keep(lifeline: int, command: list[str]) -> int:
     # Orphans, daemons included, now become this process's children instead of init's.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
     # Signals go to the whole process group, and are the command's to act on.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     try:
         worker = subprocess.Popen(command)
