@@ -1,0 +1,147 @@
+"""`cupy.cuda.runtime`."""
+
+from operator import index
+
+import numpy as np
+
+from kvstore.testing.fake_cupy.machine import Machine, active
+from kvstore.testing.fake_cupy.memory import Allocation, bytes_at
+from kvstore.testing.fake_cupy.ordering import GpuMisuse
+
+memcpyHostToHost = 0
+memcpyHostToDevice = 1
+memcpyDeviceToHost = 2
+memcpyDeviceToDevice = 3
+memcpyDefault = 4
+
+_ERRORS = {
+    1: "cudaErrorInvalidValue: invalid argument",
+    101: "cudaErrorInvalidDevice: invalid device ordinal",
+    217: "cudaErrorPeerAccessUnsupported: peer access is not supported between these two devices",
+    400: "cudaErrorInvalidResourceHandle: invalid resource handle",
+    704: "cudaErrorPeerAccessAlreadyEnabled: peer access is already enabled",
+    712: "cudaErrorHostMemoryAlreadyRegistered: "
+    "part or all of the requested memory range is already mapped",
+    713: "cudaErrorHostMemoryNotRegistered: "
+    "pointer does not correspond to a registered memory region",
+}
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status: int) -> None:
+        super().__init__(_ERRORS.get(status, f"CUDA error {status}"))
+        self.status = status
+
+
+def _known(device: int) -> int:
+    if not 0 <= index(device) < active().devices:
+        raise CUDARuntimeError(101)
+    return index(device)
+
+
+def getDeviceCount() -> int:
+    return active().devices
+
+
+def getDevice() -> int:
+    return active().thread.device
+
+
+def setDevice(device: int) -> None:
+    active().thread.device = _known(device)
+
+
+def deviceSynchronize() -> None:
+    machine = active()
+    with machine.call("a sync"):
+        for queue in [*machine.default_queues, *machine.queues.values()]:
+            if queue.device == machine.thread.device:
+                machine.synchronize(queue)
+
+
+def deviceCanAccessPeer(device: int, peerDevice: int) -> int:
+    return int(_known(device) != _known(peerDevice) and active().peer_access)
+
+
+def deviceEnablePeerAccess(peerDevice: int) -> None:
+    pair = getDevice(), _known(peerDevice)
+    if not deviceCanAccessPeer(*pair):
+        raise CUDARuntimeError(101 if pair[0] == pair[1] else 217)
+    if pair in active().peers:
+        raise CUDARuntimeError(704)
+    active().peers.add(pair)
+
+
+def _device_of(machine: Machine, address: int) -> int | None:
+    allocation = machine.memory.find(address)
+    return allocation.device if allocation else None
+
+
+def memcpyAsync(dst: int, src: int, size: int, kind: int, stream: int) -> None:
+    """As in CUDA, a pageable source is read at once, and a pageable target blocks the host."""
+    dst, src, size, kind, stream = map(index, (dst, src, size, kind, stream))
+    machine = active()
+    with machine.call("a copy"):
+        queue = machine.queue(stream)
+        if size == 0:
+            return
+        from_device, to_device = (_device_of(machine, end) is not None for end in (src, dst))
+        if kind not in (memcpyDefault, 2 * from_device + to_device):
+            raise GpuMisuse(f"memcpyAsync of kind {kind} was given other (or freed) memory")
+        reads, writes = (
+            [machine.memory.span(end, size, "memcpyAsync")]
+            if end == 0 or machine.memory.find(end)
+            else []
+            for end in (src, dst)
+        )
+        source = reads[0].data if reads else bytes_at(src, size).copy()
+        target = writes[0].data if writes else bytes_at(dst, size)
+        machine.counters.copies += 1
+        machine.submit(queue, "memcpyAsync", lambda: np.copyto(target, source), reads, writes)
+        if not writes:
+            machine.synchronize(queue)
+
+
+def memcpyPeerAsync(
+    dst: int, dstDevice: int, src: int, srcDevice: int, size: int, stream: int
+) -> None:
+    machine = active()
+    with machine.call("a copy"):
+        for address, device in (dst, dstDevice), (src, srcDevice):
+            if size and _device_of(machine, index(address)) != _known(device):
+                raise GpuMisuse(f"memcpyPeerAsync: {address:#x} is not live on GPU {device}")
+        memcpyAsync(dst, src, size, memcpyDeviceToDevice, stream)
+
+
+def memsetAsync(ptr: int, value: int, size: int, stream: int) -> None:
+    ptr, value, size, stream = map(index, (ptr, value, size, stream))
+    machine = active()
+    with machine.call("a memset"):
+        queue = machine.queue(stream)
+        if size:
+            span = machine.memory.span(ptr, size, "memsetAsync")
+            if span.allocation.device not in (None, queue.device):
+                raise GpuMisuse(f"memsetAsync on {queue.name} was given another GPU's memory")
+            machine.counters.kernels += 1
+            machine.submit(queue, "memsetAsync", lambda: span.data.fill(value & 0xFF), (), [span])
+
+
+def hostRegister(ptr: int, size: int, flags: int) -> None:
+    ptr, size, flags = map(index, (ptr, size, flags))
+    machine = active()
+    with machine.call("an allocation"):
+        if ptr == 0 or size <= 0:
+            raise CUDARuntimeError(1)
+        if machine.memory.find(ptr) or machine.memory.find(ptr + size - 1):
+            raise CUDARuntimeError(712)
+        machine.counters.allocations += 1
+        machine.memory.add(Allocation(bytes_at(ptr, size), None, next(machine.ticks)))
+
+
+def hostUnregister(ptr: int) -> None:
+    machine = active()
+    with machine.call("a free"):
+        allocation = machine.memory.find(index(ptr))
+        if allocation is None or allocation.start != ptr or allocation.device is not None:
+            raise CUDARuntimeError(713)
+        machine.memory.remove(allocation)
