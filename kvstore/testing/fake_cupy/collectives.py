@@ -143,7 +143,10 @@ def _launch_rank(machine: Machine, rank: Rank, calls: list[Call], stalled: bool)
         meetings.append(meeting)
         if len(meeting.members) == size:
             del rank.clique.forming[key]
+            # Ranks that disagree never finish.
+            was_stalled, meeting.stalled = meeting.stalled, True
             _require_agreement(meeting)
+            meeting.stalled = was_stalled
             if not rank.clique.one_thread:
                 _require_one_launch_order(machine, rank.clique, meeting)
 

@@ -20,6 +20,13 @@ _QUARANTINE_BYTES = 64 << 20
 _MOST_RUNS = 256
 
 
+def require_pointers(*values: object) -> None:
+    """CuPy takes addresses and streams only as Python ints, though counts may be NumPy's."""
+    for value in values:
+        if not isinstance(value, int):
+            raise TypeError(f"a pointer or stream must be a Python int, got {type(value)}")
+
+
 def bytes_at(address: int, nbytes: int) -> HostArray:
     return np.asarray((ctypes.c_uint8 * nbytes).from_address(address))
 

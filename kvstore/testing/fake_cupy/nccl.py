@@ -13,7 +13,7 @@ import numpy as np
 
 from kvstore.testing.fake_cupy.collectives import Call, Clique, Rank, launch
 from kvstore.testing.fake_cupy.machine import Machine, active
-from kvstore.testing.fake_cupy.memory import Address, Span
+from kvstore.testing.fake_cupy.memory import Address, Span, require_pointers
 from kvstore.testing.fake_cupy.ordering import GpuMisuse, join
 
 available = True
@@ -260,7 +260,8 @@ class NcclCommunicator:
         op: int | None = None,
         root: int | None = None,
     ) -> None:
-        _, _, count, datatype, stream = map(index, (send, recv, count, datatype, stream))
+        require_pointers(send, recv, stream)
+        count, datatype = index(count), index(datatype)
         if count < 0:
             raise OverflowError("can't convert negative value to size_t")
         machine = active()

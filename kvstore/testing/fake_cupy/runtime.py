@@ -5,7 +5,7 @@ from operator import index
 import numpy as np
 
 from kvstore.testing.fake_cupy.machine import Machine, active
-from kvstore.testing.fake_cupy.memory import Allocation, bytes_at
+from kvstore.testing.fake_cupy.memory import Allocation, bytes_at, require_pointers
 from kvstore.testing.fake_cupy.ordering import GpuMisuse
 
 memcpyHostToHost = 0
@@ -79,7 +79,8 @@ def _device_of(machine: Machine, address: int) -> int | None:
 
 def memcpyAsync(dst: int, src: int, size: int, kind: int, stream: int) -> None:
     """As in CUDA, a pageable source is read at once, and a pageable target blocks the host."""
-    dst, src, size, kind, stream = map(index, (dst, src, size, kind, stream))
+    require_pointers(dst, src, stream)
+    size = index(size)
     machine = active()
     with machine.call("a copy"):
         queue = machine.queue(stream)
@@ -114,7 +115,8 @@ def memcpyPeerAsync(
 
 
 def memsetAsync(ptr: int, value: int, size: int, stream: int) -> None:
-    ptr, value, size, stream = map(index, (ptr, value, size, stream))
+    require_pointers(ptr, stream)
+    value, size = index(value), index(size)
     machine = active()
     with machine.call("a memset"):
         queue = machine.queue(stream)
@@ -127,7 +129,8 @@ def memsetAsync(ptr: int, value: int, size: int, stream: int) -> None:
 
 
 def hostRegister(ptr: int, size: int, flags: int) -> None:
-    ptr, size, flags = map(index, (ptr, size, flags))
+    require_pointers(ptr)
+    size = index(size)
     machine = active()
     with machine.call("an allocation"):
         if ptr == 0 or size <= 0:
@@ -139,9 +142,10 @@ def hostRegister(ptr: int, size: int, flags: int) -> None:
 
 
 def hostUnregister(ptr: int) -> None:
+    require_pointers(ptr)
     machine = active()
     with machine.call("a free"):
-        allocation = machine.memory.find(index(ptr))
+        allocation = machine.memory.find(ptr)
         if allocation is None or allocation.start != ptr or allocation.device is not None:
             raise CUDARuntimeError(713)
         machine.memory.remove(allocation)
