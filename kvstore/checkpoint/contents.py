@@ -39,7 +39,7 @@ class SavedKey:
     optimize: bool | None = None  # None: not known, as in a plain safetensors file
     state: tuple[str, ...] = ()  # the optimizer's arrays for this key
     updates: Count = 0  # by the optimizer
-    pushes: Count = 0  # by one worker; the largest is the scheduler's position
+    pushes: Count = 0  # by one worker
 
     def spec(self) -> KeySpec:
         dtype = supported(self.dtype, f"key {self.key!r}")
@@ -119,6 +119,11 @@ class Contents:
         except (msgspec.ValidationError, UnicodeError) as error:
             raise CheckpointError(f"its manifest is not that of a store: {error}") from None
 
+    @property
+    def step(self) -> int:
+        """The scheduler's position."""
+        return max((key.pushes for key in self.keys), default=0)
+
     def plain(self) -> Any:
         fields = {**vars(self), "keys": [vars(key) for key in self.keys]}
         fields["settings"] = self.settings and dataclasses.asdict(self.settings)
@@ -151,6 +156,13 @@ def tensor_of(spec: KeySpec, name: str) -> Tensor:
     # One more underscore, for the name that safetensors reserves and those that would then clash.
     escape = "_" if re.fullmatch(f"{RESERVED_NAME}_*", str(spec.key)) else ""
     return Tensor(f"{spec.key}{escape}", spec.dtype, spec.shape)
+
+
+def key_of(name: str, prefer_int: bool) -> Key:
+    """The key whose value has this name."""
+    if prefer_int and re.fullmatch("0|-?[1-9][0-9]{0,18}", name):
+        return int(name)
+    return name[:-1] if re.fullmatch(f"{RESERVED_NAME}_+", name) else name
 
 
 def residual_of(spec: KeySpec, sender: int) -> Tensor:

@@ -13,9 +13,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from kvstore.arrays.dtypes import HostArray
 from kvstore.arrays.keys import Key, KeySet
 from kvstore.checkpoint import disk, folder, manifest, residuals, tensors
-from kvstore.checkpoint.contents import Contents, SavedKey, SavedSettings, residual_of, tensor_of
+from kvstore.checkpoint.contents import (
+    Contents,
+    SavedKey,
+    SavedSettings,
+    key_of,
+    residual_of,
+    tensor_of,
+)
 from kvstore.checkpoint.team import Team
-from kvstore.checkpoint.tensors import Batch, Tensor, TensorFile
+from kvstore.checkpoint.tensors import Batch, TensorFile
 from kvstore.compression import Compression
 from kvstore.errors import ArgumentTypeError, CheckpointError, InvalidArgumentError, KVStoreError
 from kvstore.initializer import constant
@@ -199,15 +206,12 @@ class _Load:
         self._weights = self._files.enter_context(TensorFile(path))
         if _STATES_NOTE in self._weights.notes:
             raise CheckpointError(f"{path} holds optimizer states; use load_optimizer_states")
-        return str(path), Contents(self._plain_keys(list(self._weights.tensors.values()))).plain()
-
-    def _plain_keys(self, found: Sequence[Tensor]) -> list[SavedKey]:
-        """Names are strings, so a store with int keys reads them as numbers."""
         has_ints = any(isinstance(spec.key, int) for spec in self._store._directory)
-        return [
-            SavedKey(int(name) if has_ints and _is_number(name) else name, dtype.name, shape)
-            for name, dtype, shape in found
+        keys = [
+            SavedKey(key_of(name, has_ints), dtype.name, shape)
+            for name, dtype, shape in self._weights.tensors.values()
         ]
+        return str(path), Contents(keys).plain()
 
     def _check(self, source: str, data: Any) -> None:
         with _blaming(source):
@@ -222,7 +226,7 @@ class _Load:
             warnings.warn(
                 f"{source} has nothing for {len(absent)} of the store's keys, such as "
                 f"{absent[0]!r}; they keep their values, and their optimizer state starts afresh",
-                stacklevel=8,  # the caller of `load`
+                stacklevel=7,  # the caller of `load`
             )
 
     def _check_keys(self) -> None:
@@ -251,6 +255,8 @@ class _Load:
     def _check_optimizer(self) -> None:
         contents = self._contents
         optimizer = contents.optimizer_after(self._store.optimizer, rehearsal=True)
+        if optimizer is not None and contents.optimizer is not None:
+            optimizer.advance_to(optimizer.begin_num_update + contents.step)  # a scheduler may fail
         for key in contents.keys:
             kept = state_names(key.spec(), optimizer if contents.optimizer is not None else None)
             if sorted(kept) != sorted(key.state):
@@ -299,7 +305,7 @@ class _Load:
             return
         training = Training(optimizer, store._directory)
         training.pushes[_select(store, keys).numbers] = [key.pushes for key in keys]
-        training.step = max((key.pushes for key in keys), default=0)
+        training.step = self._contents.step
         optimizer.advance_to(optimizer.begin_num_update + training.step)
         store._configure(optimizer.frozen(), keep_state=False)
         store._training, store._updater = training, None
@@ -331,10 +337,5 @@ class _Load:
 def _blaming(source: str) -> Iterator[None]:
     try:
         yield
-    except KVStoreError as error:
+    except (KVStoreError, ArithmeticError, TypeError, ValueError) as error:
         raise CheckpointError(f"cannot load {source}: {error}") from error
-
-
-def _is_number(name: str) -> bool:
-    digits = name.removeprefix("-")
-    return digits.isdecimal() and len(digits) < 20 and str(int(name)) == name
