@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 # Imported on demand, so that nobody waits for a library that their store does not use.
 _CLASSES = {
     "local": "kvstore.stores.local.LocalStore",
+    "device": "kvstore.stores.device.DeviceStore",
+    "nccl": "kvstore.stores.device.NcclStore",
     "dist_sync": "kvstore.stores.remote.store.RemoteStore",
     "dist_async": "kvstore.stores.remote.store.AsyncStore",
 }
@@ -32,6 +34,8 @@ def create(name: str = "local", **settings: Any) -> "KVStore":
         valid = ", ".join([*_CLASSES, *_MXNET_NAMES])
         raise InvalidArgumentError(f"unknown store {name!r}; valid: {valid}")
     checked = Settings.read(settings)
+    if checked.placement is not None and name not in ("device", "nccl"):
+        raise InvalidArgumentError(f"placement is for the device and nccl stores, not {name}")
     module, _, kind = path.rpartition(".")
     store: KVStore = getattr(importlib.import_module(module), kind)(name, checked)
     return store

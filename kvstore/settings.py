@@ -84,6 +84,7 @@ class Settings:
 
     reduce: str = _setting("sum", one_of("sum", "mean"))
     strategy: str | None = _setting(None, one_of("centralized", "tree", "ring"))
+    placement: Any = _setting(None, lambda value: value)  # the store reads it
     servers: tuple[Address, ...] = _setting((), _addresses)
     rank: int | None = _setting(None, _integer(0))
     num_workers: int | None = _setting(None, _integer(1))

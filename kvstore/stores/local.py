@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from kvstore.arrays import intake
-from kvstore.arrays.dtypes import HostArray, Indices, widened
+from kvstore.arrays.dtypes import DType, HostArray, Indices, widened
 from kvstore.arrays.group import Group
+from kvstore.arrays.intake import Array
 from kvstore.arrays.keys import KeySet
 from kvstore.arrays.sparse import RowGroup
 from kvstore.comm.bridge import HostBridge
@@ -19,7 +20,7 @@ from kvstore.settings import Settings
 from kvstore.stores.base import KVStore
 from kvstore.stores.calls import Call
 from kvstore.stores.first_values import FirstValues
-from kvstore.table import Entry, Table
+from kvstore.table import Entry, Selection, Table
 
 
 class LocalStore(KVStore):
@@ -28,7 +29,7 @@ class LocalStore(KVStore):
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
         self._table = Table(cpu)
-        self._bridge = HostBridge()
+        self._bridge = HostBridge(settings.timeout)
         self._senders: list[Sender] = []
 
     def _create(self, first: FirstValues) -> None:
@@ -39,9 +40,11 @@ class LocalStore(KVStore):
                 self._table.fill(entry, rule)
         call = first.call(self._directory)
         for group in call.pushes:
-            sources = Operands.of(self._bridge.copy_to_host(group).addresses)
-            for selection in self._table.select_keys(group.keys):
-                self._table.write(selection, sources)
+            if group.on_host:
+                for selection in self._table.select_keys(group.keys):
+                    self._table.write(selection, Operands.of(group.addresses))
+            else:
+                self._bridge.copy_into(group, [entry.value for _, entry in self._held(group.keys)])
         for rows in call.row_pushes:
             rows = self._bridge.rows_to_host(rows)
             self._table.write_rows(self._table.entries[rows.number], _summed(rows))
@@ -53,45 +56,85 @@ class LocalStore(KVStore):
         for group in call.pushes:
             self._push(group, call.learning_rate, NOTHING)
         for rows in call.row_pushes:
-            self._push_rows(self._bridge.rows_to_host(rows), call.learning_rate)
+            self._push_rows(rows, call.learning_rate)
         for group in call.pulls:
-            with self._bridge.filled_on_host(group) as on_host:
-                for selection in self._table.select_keys(group.keys):
-                    self._table.read(selection, Operands.of(on_host.addresses))
+            self._pull(group)
         for rows in call.row_pulls:
-            with self._bridge.rows_filled_on_host(rows) as pieces:
-                for piece in pieces:
-                    entry = self._table.entries[rows.number]
-                    self._table.read_rows(entry, piece.ids, intake.address_of(piece.data))
+            self._pull_rows(rows)
         return True
 
     def _push(self, group: Group, learning_rate: float | None, outs: Operands) -> None:
-        keys, divisor = group.keys, len(group.devices) if self._is_mean else 1
-        group = group if group.on_host else self._bridge.copy_to_host(group)
-        addresses = group.addresses
+        keys = group.keys
+        addresses = (group if group.on_host else self._bridge.copy_to_host(group)).addresses
         if self._compression is not None:
             columns = enumerate(np.hsplit(addresses, addresses.shape[1]))
             addresses = np.hstack([self._sender(n).compress(keys, column) for n, column in columns])
+        self._update(keys, addresses, learning_rate, outs)
+
+    def _update(
+        self, keys: KeySet, addresses: Indices, learning_rate: float | None, outs: Operands
+    ) -> None:
+        divisor = addresses.shape[1] if self._is_mean else 1
         if self._updater is not None:
-            for number, row in zip(keys.numbers.tolist(), addresses, strict=True):
-                entry = self._table.entries[number]
-                self._call_updater(entry, _merged(entry, row, divisor))
+            for (table, entry), row in zip(self._held(keys), addresses, strict=True):
+                self._merge_for_updater(table, entry, row, divisor)
             return
         for selection in self._table.select_keys(keys):
             self._table.update(selection, Operands.of(addresses), outs, divisor, learning_rate)
 
     def _push_rows(self, rows: RowGroup, learning_rate: float | None) -> None:
-        entry, spec = self._table.entries[rows.number], rows.spec
+        selections = self._table.select_keys(self._directory.select((rows.spec.key,)))
+        self._update_rows(self._bridge.rows_to_host(rows), selections, learning_rate)
+
+    def _pull(self, group: Group) -> None:
+        with self._bridge.filled_on_host(group) as on_host:
+            for selection in self._table.select_keys(group.keys):
+                self._table.read(selection, Operands.of(on_host.addresses))
+
+    def _pull_rows(self, rows: RowGroup) -> None:
+        entry = self._table.entries[rows.number]
+        with self._bridge.rows_filled_on_host(rows) as pieces:
+            for piece in pieces:
+                self._table.read_rows(entry, piece.ids, intake.address_of(piece.data))
+
+    # The rest works wherever `_home` says that a key lives.
+
+    def _home(self, number: int) -> tuple[Table, Entry]:
+        return self._table, self._table.entries[number]
+
+    def _held(self, keys: KeySet) -> list[tuple[Table, Entry]]:
+        return [self._home(number) for number in keys.numbers.tolist()]
+
+    def _update_rows(
+        self, rows: RowGroup, selections: Sequence[Selection], learning_rate: float | None
+    ) -> None:
+        (table, entry), spec = self._home(rows.number), rows.spec
         divisor = len(rows.pieces) if self._is_mean else 1
         if self._updater is not None:
-            merged = self._table.densify(spec, 0, spec.size, _summed(rows), None)
-            merged = merged / widened(spec.dtype).type(divisor) if divisor > 1 else merged
-            self._call_updater(entry, merged.astype(spec.dtype, copy=False))
+            merged = table.densify(spec, 0, spec.size, _summed(rows), None)
+            with table.backend.active():
+                merged = merged / widened(spec.dtype).type(divisor) if divisor > 1 else merged
+                self._call_updater(entry, merged.astype(spec.dtype, copy=False))
             return
-        for selection in self._table.select_keys(self._directory.select((spec.key,))):
-            self._table.update_rows(selection, _summed(rows), divisor, learning_rate)
+        for selection in selections:
+            table.update_rows(selection, _summed(rows), divisor, learning_rate)
 
-    def _call_updater(self, entry: Entry, merged: HostArray) -> None:
+    def _merge_for_updater(
+        self,
+        table: Table,
+        entry: Entry,
+        sources: Indices,
+        divisor: int,
+        source_dtype: DType | None = None,
+    ) -> None:
+        with table.backend.active():
+            merged = np.empty_like(entry.value)  # on a GPU too: CuPy answers NumPy's call
+            segments = Segments.build(merged.dtype, [merged.size], value=intake.address_of(merged))
+            operands = Operands.of(sources[None])
+            table.backend.run(Sweep(segments, operands, NOTHING, divisor, None, 0, source_dtype))
+            self._call_updater(entry, merged)
+
+    def _call_updater(self, entry: Entry, merged: Array) -> None:
         assert self._updater is not None
         spec = entry.spec
         if spec.optimize:
@@ -102,28 +145,28 @@ class LocalStore(KVStore):
     def _configure(self, optimizer: Optimizer | None, keep_state: bool) -> None:
         self._table.configure(optimizer, keep_state)
 
+    def _interrupt(self, reason: BaseException) -> None:
+        self._bridge.gpus.hurry()
+
     def _shut_down(self, leaving: bool) -> None:
         self._bridge.close()
         self._directory.clear()
         self._table, self._senders = Table(cpu), []
 
-    def _entries(self, keys: KeySet) -> list[Entry]:
-        return [self._table.entries[number] for number in keys.numbers.tolist()]
-
     def _export(self, keys: KeySet, name: str) -> Iterator[HostArray]:
-        for entry in self._entries(keys):
-            yield from self._table.export(entry, name)
+        for table, entry in self._held(keys):
+            yield from table.export(entry, name)
 
     def _restore(self, keys: KeySet, name: str, read_into: Callable[[HostArray], None]) -> None:
-        for entry in self._entries(keys):
-            self._table.restore(entry, name, read_into)
+        for table, entry in self._held(keys):
+            table.restore(entry, name, read_into)
 
     def _update_counts(self, keys: KeySet) -> list[int]:
-        return [self._table.count(entry) for entry in self._entries(keys)]
+        return [table.count(entry) for table, entry in self._held(keys)]
 
     def _set_update_counts(self, keys: KeySet, counts: Sequence[int]) -> None:
-        for entry, count in zip(self._entries(keys), counts, strict=True):
-            self._table.set_count(entry, count)
+        for (table, entry), count in zip(self._held(keys), counts, strict=True):
+            table.set_count(entry, count)
 
     def _sender(self, position: int) -> Sender:
         assert self._compression is not None
@@ -135,10 +178,3 @@ class LocalStore(KVStore):
 def _summed(rows: RowGroup) -> SummedRows:
     pieces = [(piece.ids, intake.address_of(piece.data)) for piece in rows.pieces]
     return summed_rows(pieces, rows.spec.row_size * rows.spec.dtype.itemsize)
-
-
-def _merged(entry: Entry, sources: Indices, divisor: int) -> HostArray:
-    merged = np.empty_like(entry.value)
-    segments = Segments.build(merged.dtype, [merged.size], value=intake.address_of(merged))
-    cpu.run(Sweep(segments, Operands.of(sources[None]), NOTHING, divisor))
-    return merged

@@ -26,7 +26,7 @@ _SYNCHRONOUS = {"nonzero", "flatnonzero", "argwhere", "unique", "bincount", "com
 _METHODS = {
     *("all", "any", "argmax", "argmin", "argsort", "clip", "cumsum", "dot", "fill", "flatten"),
     *("max", "mean", "min", "nonzero", "prod", "repeat", "round", "std", "sum", "take", "var"),
-    *("reshape", "ravel", "transpose", "squeeze", "swapaxes", "view", "diagonal"),
+    *("reshape", "ravel", "transpose", "squeeze", "swapaxes", "view", "diagonal", "argpartition"),
 }
 _LAYOUT = {"shape", "dtype", "size", "nbytes", "ndim", "strides", "itemsize"}
 

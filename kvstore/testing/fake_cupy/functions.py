@@ -121,6 +121,21 @@ def get_array_module(*args: Any) -> Any:
     return __import__("cupy") if any(isinstance(arg, ndarray) for arg in args) else np
 
 
+class Memory:
+    """A block straight from `cudaMalloc`. It has no earlier owner, and belongs to no stream."""
+
+    def __init__(self, size: int) -> None:
+        self._machine = machine = active()
+        with machine.call("an allocation"):
+            self._allocation = machine.allocate(size, machine.thread.device)
+        self._allocation.dtypes.add(np.dtype(np.uint8))
+        self.ptr, self.size, self.device_id = self._allocation.start, size, machine.thread.device
+
+    def __del__(self) -> None:
+        machine, allocation = self._machine, self._allocation
+        machine.release("a free", lambda: machine.memory.free(allocation))
+
+
 class _PinnedMemory:
     """The base of a pinned NumPy array, which frees the block when its last view goes."""
 

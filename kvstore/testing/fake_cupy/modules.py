@@ -38,6 +38,7 @@ def _build() -> dict[str, ModuleType]:
         "cupy.cuda",
         nccl=nccl,
         runtime=runtime,
+        Memory=functions.Memory,
         is_available=lambda: True,
         **_pick(streams, "Device Event Stream get_current_stream"),
     )

@@ -175,7 +175,8 @@ class NcclCommunicator:
         with _nccl_call(machine, "initAll", None, "communicator creation"):
             if not ids or not all(0 <= device < machine.devices for device in ids):
                 raise NcclError(_INVALID_ARGUMENT)
-            if len(set(ids)) < len(ids):
+            # NCCL 2.30 lets ranks share a GPU on request.
+            if len(set(ids)) < len(ids) and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
                 raise NcclError(_INVALID_USAGE)
             clique = _clique(machine, object(), len(ids), one_thread=True)
             communicators = [NcclCommunicator.__new__(NcclCommunicator) for _ in ids]
