@@ -66,3 +66,18 @@ class ProtocolError(KVStoreError, ConnectionError):
 
 class CheckpointError(KVStoreError, OSError):
     """A checkpoint cannot be written, or is damaged, incomplete or of a newer format."""
+
+
+class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
+    """There is no checkpoint at the path."""
+
+
+class RolledBackError(KVStoreError, RuntimeError):
+    """A server restarted from a checkpoint, so the job is back at `step`.
+
+    The store is connected again and usable: pull the weights and go on from that step.
+    """
+
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step

@@ -273,6 +273,9 @@ class Table:
         """How often this optimizer has updated the key."""
         return int(self._counts[entry.parts.start]) if entry.parts else 0
 
+    def counts(self, selection: Selection) -> Indices:
+        return self._counts[selection.parts]
+
     def set_count(self, entry: Entry, count: int) -> None:
         self._counts[entry.parts.start : entry.parts.stop] = count
 

@@ -17,8 +17,8 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
-HALVES = (FLOAT16, BFLOAT16)
-FLOATS = (FLOAT32, FLOAT64, *HALVES)
+HALVES: tuple[DType, ...] = (FLOAT16, BFLOAT16)
+FLOATS: tuple[DType, ...] = (FLOAT32, FLOAT64, *HALVES)
 INTEGERS = tuple(np.dtype(name) for name in ("int8", "uint8", "int32", "int64"))
 BY_NAME: dict[str, DType] = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS)}
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvstore.arrays.dtypes import Indices
-from kvstore.arrays.sparse import distinct
+from kvstore.arrays.intake import address_of
+from kvstore.arrays.sparse import RowGroup, distinct
 from kvstore.kernels.sweep import Operands
 
 
@@ -31,6 +32,11 @@ def summed_rows(pieces: Sequence[tuple[Indices, int]], row_bytes: int) -> Summed
         ids, addresses = ids[order], addresses[order]
     ids, starts = distinct(ids)
     return SummedRows(ids, Operands(starts, addresses))
+
+
+def summed_pieces(rows: RowGroup) -> SummedRows:
+    pieces = [(piece.ids, address_of(piece.data)) for piece in rows.pieces]
+    return summed_rows(pieces, rows.spec.row_size * rows.spec.dtype.itemsize)
 
 
 class RowSpans(NamedTuple):

@@ -1,4 +1,4 @@
-"""The interface of every store. It turns each call into checked groups; subclasses see only those."""
+"""The interface of every store. It checks each call, and subclasses see only its groups."""
 
 import os
 import threading
@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self, TypeAlias
 
+import numpy as np
+
 from kvstore import optimizer as optimizers
-from kvstore.arrays.dtypes import HostArray, supported
+from kvstore.arrays.dtypes import DType, HostArray, supported
 from kvstore.arrays.intake import Array
 from kvstore.arrays.keys import Directory, Key, KeySet, KeySpec
 from kvstore.compression import Compression, Sender
@@ -72,6 +74,7 @@ class KVStore(ABC):
         self._training: Training | None = None
         self._updater: Updater | None = None
         self._compression: Compression | None = None
+        self._senders: list[Sender] = []
         self._thread = _ThreadState()
         self._closed_because: str | None = None
         _STORES.add(self)
@@ -245,12 +248,12 @@ class KVStore(ABC):
     @property
     def optimizer(self) -> Optimizer | None:
         """The optimizer in use, as given to `set_optimizer` or restored by `load`."""
-        return self._training and self._training.optimizer
+        return None if self._training is None else self._training.optimizer
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> HostArray:
         """A host array of the kind that this store moves fastest."""
-        dimensions = tuple(shape) if isinstance(shape, Sequence) else (shape,)
-        return cpu.zeros(dimensions, supported(dtype, "empty"))
+        self._check_open()
+        return self._new_array(np.broadcast_shapes(shape), supported(dtype, "empty"))
 
     def barrier(self) -> None:
         """Wait for this worker's calls to finish, and for every worker to get here."""
@@ -326,6 +329,9 @@ class KVStore(ABC):
     @abstractmethod
     def _sender(self, position: int) -> Sender:
         """The compression state of one of this process's senders, made when first needed."""
+
+    def _new_array(self, shape: tuple[int, ...], dtype: DType) -> HostArray:
+        return cpu.zeros(shape, dtype)
 
     def _advance(self) -> Sequence[Call]:
         """Work until some started calls finish, and return them; or return none on `_wake`."""
@@ -411,7 +417,7 @@ class KVStore(ABC):
                 with self._dispatcher.alone():
                     self._configure(training.optimizer.frozen(), keep_state=True)
             training.revision, training.is_checked = revision, True
-        call.learning_rate = training.count(call)
+        call.learning_rate = training.rate_for(call)
 
     def _check_pushes(self, call: Call) -> None:
         for group in call.pushes:

@@ -128,11 +128,15 @@ class Dispatcher:
             finally:
                 self._driving_thread = None
 
+    @property
+    def is_driven_here(self) -> bool:
+        return self._driving_thread == threading.get_ident()
+
     def close(self) -> None:
         self._background.shutdown(wait=False)
 
     def _refuse_reentry(self) -> None:
-        if self._driving_thread == threading.get_ident():
+        if self.is_driven_here:
             raise UnsupportedError(
                 "an updater or signal handler cannot call the store that runs it"
             )
@@ -160,30 +164,46 @@ class Dispatcher:
 
     def _drive(self, until: Handle | None) -> None:
         while until is None or not until._is_done:
-            while self._inbox:
-                handle = self._inbox.popleft()
-                self._track(handle)
-                if not handle._blockers:
-                    self._make_ready(handle)
+            self._empty_inbox()
             if not self._ready and not self._running:
                 return
-            affected = self._running
+            starting = None
             try:
                 if self._ready:
-                    call, handles = self._next_call()
-                    self._running[call], affected = handles, {call: handles}
-                    finished: Sequence[Call] = [call] if self._engine.start(call) else []
+                    starting, handles = self._next_call()
+                    self._running[starting] = handles
+                    finished: Sequence[Call] = [starting] if self._engine.start(starting) else []
                 else:
                     finished = self._engine.advance()
             except BaseException as error:
-                for call in list(affected):
-                    call.error = error
-                    self._finish(call)
+                if starting is None:
+                    self._fail_all(error)
+                else:
+                    starting.error = error
+                    self._finish(starting)
                 if not isinstance(error, Exception):
                     raise
             else:
                 for call in finished:
                     self._finish(call)
+
+    def _empty_inbox(self) -> None:
+        while self._inbox:
+            handle = self._inbox.popleft()
+            self._track(handle)
+            if not handle._blockers:
+                self._make_ready(handle)
+
+    def _fail_all(self, error: BaseException) -> None:
+        """The store itself has failed, and so has every call made before anybody could know."""
+        self._empty_inbox()
+        while self._running or self._ready:
+            if not self._running:
+                call, handles = self._next_call()
+                self._running[call] = handles
+            call = next(iter(self._running))
+            call.error = error
+            self._finish(call)
 
     def _track(self, handle: Handle) -> None:
         assert handle._call is not None

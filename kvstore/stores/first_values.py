@@ -1,13 +1,13 @@
 """The arguments of `init`, checked; and new arrays for pulls that bring none."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from kvstore.arrays import intake
 from kvstore.arrays.dtypes import supported
 from kvstore.arrays.group import per_device
 from kvstore.arrays.intake import HOST, Array
-from kvstore.arrays.keys import Directory, KeySpec, checked_key
+from kvstore.arrays.keys import Directory, Key, KeySpec, checked_key
 from kvstore.arrays.sparse import RowSparse, as_row_sparse
 from kvstore.errors import InvalidArgumentError
 from kvstore.initializer import Initializer
@@ -22,7 +22,7 @@ class FirstValues:
         existing.check_new(self.keys)
         self.specs: list[KeySpec] = []
         self.rules: list[Initializer | None] = []
-        written_keys, written = [], []
+        self._written: dict[Key, Any] = {}
         for key, given in zip(self.keys, items[1], strict=True):
             subject = f"key {key!r}"
             if len(per_device(given)) != 1:
@@ -39,16 +39,15 @@ class FirstValues:
             shape, dtype = (sparse or data).shape, supported(data.dtype, subject)
             self.specs.append(KeySpec(key, shape, dtype, bool(optimize), intake.device_of(data)))
             self.rules.append(None)
-            written_keys.append(key)
-            written.append(sparse or data)
-        self._written = tuple(written_keys), written
+            self._written[key] = sparse or data
         self.directory = Directory()  # of just these keys
         self.directory.add(self.specs)
         self.call(self.directory)
 
-    def call(self, directory: Directory) -> Call:
+    def call(self, directory: Directory, skip: Container[Key] = ()) -> Call:
         """The values as the pushes of a call, once `directory` has the keys."""
-        return check_call(directory, self._written, None, 0)
+        keys = tuple(key for key in self._written if key not in skip)
+        return check_call(directory, (keys, [self._written[key] for key in keys]), None, 0)
 
 
 def new_outs(directory: Directory, keys: Sequence[Any]) -> list[Array]:

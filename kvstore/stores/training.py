@@ -1,4 +1,4 @@
-"""The caller's optimizer object as a store follows it: its step, and changes made to it."""
+"""Steps, as one worker counts them; and the caller's optimizer object, as a store follows it."""
 
 import numpy as np
 
@@ -10,17 +10,10 @@ from kvstore.optimizer import Optimizer
 from kvstore.stores.calls import Call
 
 
-class Training:
-    """Counts this worker's pushes of each key. The step is the count of the busiest key.
+class PushCounts:
+    """Counts this worker's pushes of each key. The step is the count of the busiest key."""
 
-    Counting here, in program order, gives every device, server and shard the same rate for the
-    same push, whatever order things arrive in.
-    """
-
-    def __init__(self, optimizer: Optimizer, directory: Directory) -> None:
-        self.optimizer = optimizer
-        self.revision = optimizer.revision  # the one that the store has passed on
-        self.is_checked = False
+    def __init__(self, directory: Directory) -> None:
         self.step = 0
         self._directory = directory
         self._pushes = np.zeros(0, np.int64)
@@ -32,6 +25,29 @@ class Training:
             self._pushes = np.concatenate([self._pushes, np.zeros(len(self._directory), np.int64)])
         return self._pushes
 
+    @property
+    def are_level(self) -> bool:
+        """Whether every key has been pushed in every step."""
+        return bool(self.pushes[: len(self._directory)].min() == self.step)
+
+    def count(self, call: Call) -> None:
+        for numbers in call.pushed_numbers():
+            self.step = max(self.step, scan.count_up(self.pushes, numbers))
+
+
+class Training(PushCounts):
+    """Takes each push's learning rate from the caller's optimizer, in program order.
+
+    That gives every device, server and shard the same rate for the same push, whatever order
+    things arrive in.
+    """
+
+    def __init__(self, optimizer: Optimizer, directory: Directory) -> None:
+        super().__init__(directory)
+        self.optimizer = optimizer
+        self.revision = optimizer.revision  # the one that the store has passed on
+        self.is_checked = False
+
     def check_multipliers(self) -> None:
         for name in ("lr_mult", "wd_mult"):
             for key in getattr(self.optimizer, name):
@@ -42,8 +58,7 @@ class Training:
                         f"{name} names key {key!r}, which is not initialised"
                     ) from None
 
-    def count(self, call: Call) -> float:
+    def rate_for(self, call: Call) -> float:
         """Count a call's pushes, and return the learning rate for them."""
-        for numbers in call.pushed_numbers():
-            self.step = max(self.step, scan.count_up(self.pushes, numbers))
+        self.count(call)
         return self.optimizer.advance_to(self.optimizer.begin_num_update + self.step)

@@ -1,0 +1,1 @@
+"""The stores whose values live on parameter servers."""

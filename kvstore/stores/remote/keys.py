@@ -1,0 +1,142 @@
+"""A job's keys as one worker sees them: creating them, finding them, and copying them whole."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from kvstore.arrays.dtypes import HostArray, widened
+from kvstore.arrays.keys import Key, KeySet, KeySpec
+from kvstore.errors import InvalidArgumentError
+from kvstore.initializer import Initializer
+from kvstore.stores.remote.connection import Connection, Question
+from kvstore.stores.remote.link import Link
+from kvstore.stores.remote.sharding import Layout, Piece, packed_parts, place
+from kvstore.table import VALUE
+from kvstore.wire import kvstore_pb2 as pb
+from kvstore.wire import messages
+
+_CHUNK_BYTES = 4 << 20
+
+_Questions = list[tuple[Link, Question]]
+
+
+class RemoteKeys:
+    def __init__(self, connection: Connection) -> None:
+        self.layout = Layout(len(connection.links))
+        self.state = pb.JobState()  # as of the last look-up
+        self._connection = connection
+
+    def look_up(self, keys: Sequence[Key], wait: bool = False) -> dict[Key, list[pb.Key]]:
+        """Each server's description of those of `keys` that exist.
+
+        With `wait` they all do, unless this worker is the leader.
+        """
+        first, *others = self._connection.links
+        found: dict[Key, list[pb.Key]] = {}
+        for batch in messages.header_sized(list(map(messages.key_name, keys))):
+            reply = self._connection.ask(first, pb.LOOKUP, keys=batch, wait=wait)
+            self.state = reply.state
+            replies = self._connection.ask_each(
+                others if reply.keys else [], pb.LOOKUP, keys=reply.keys
+            )
+            for descriptions in zip(reply.keys, *(each.keys for each in replies), strict=True):
+                found[messages.read_key_name(descriptions[0])] = list(descriptions)
+        return found
+
+    def adopt(self, spec: KeySpec, descriptions: Sequence[pb.Key]) -> None:
+        first_parts = [description.first_part for description in descriptions]
+        for shard in self.layout.add(spec, descriptions[0].bounds, first_parts):
+            nbytes = (shard.stop - shard.start) * spec.dtype.itemsize
+            self._connection.links[shard.server].expect(len(shard.parts), nbytes)
+
+    @staticmethod
+    def check_same(spec: KeySpec, descriptions: Sequence[pb.Key], rank: int) -> None:
+        held = messages.read_spec(descriptions[0]).describe()
+        if held != spec.describe():
+            raise InvalidArgumentError(
+                f"workers disagree on key {spec.key!r}: the job has it as {held}, "
+                f"and rank {rank} gave {spec.describe()}"
+            )
+
+    def create(self, specs: Sequence[KeySpec], rules: Sequence[Initializer | None]) -> None:
+        """Allocate keys on every server. Others see them only after `open`."""
+        links, ask_each = self._connection.links, self._connection.ask_each
+        bounds = place(specs, self.state.server_bytes)
+        batches = list(messages.header_sized(list(map(messages.key_message, specs, bounds, rules))))
+        for batch in batches if len(links) > 1 else ():
+            ask_each(links, pb.CREATE, keys=batch, dry_run=True)
+        created = [
+            descriptions
+            for batch in batches
+            for descriptions in zip(
+                *(r.keys for r in ask_each(links, pb.CREATE, keys=batch)), strict=True
+            )
+        ]
+        for spec, descriptions in zip(specs, created, strict=True):
+            self.adopt(spec, descriptions)
+
+    def open(self) -> None:
+        # Server 0 is last, so that whatever it shows, the others have.
+        self._connection.ask_each(self._connection.links[1:], pb.OPEN)
+        self._connection.ask(self._connection.links[0], pb.OPEN)
+
+    def update_counts(self, keys: Sequence[Key]) -> list[int]:
+        found = self.look_up(keys)
+        return [max(description.updates for description in found[key]) for key in keys]
+
+    def set_update_counts(self, keys: Sequence[Key], counts: Sequence[int]) -> None:
+        named = [messages.key_name(key, updates=n) for key, n in zip(keys, counts, strict=True)]
+        for batch in messages.header_sized(named):
+            self._connection.ask_each(self._connection.links, pb.SET_COUNTS, keys=batch)
+
+    def export(self, keys: KeySet, name: str) -> Iterator[HostArray]:
+        """The servers read one chunk while the caller uses the one before."""
+        previous = None
+        for chunk, questions in self._chunks(keys, name, pb.PULL):
+            self._connection.pose(questions)
+            self._connection.catch_up()
+            if previous is not None:
+                self._connection.answers(previous[1])
+                yield previous[0]
+            previous = chunk, questions
+        if previous is not None:
+            self._connection.answers(previous[1])
+            yield previous[0]
+
+    def restore(self, keys: KeySet, name: str, read_into: Callable[[HostArray], None]) -> None:
+        for chunk, questions in self._chunks(keys, name, pb.WRITE):
+            read_into(chunk)
+            self._connection.ask_all(questions)
+
+    def _chunks(self, keys: KeySet, name: str, kind: int) -> Iterator[tuple[HostArray, _Questions]]:
+        """Consecutive pieces of keys of one dtype, in two buffers by turns, with their requests."""
+        dtype = keys.specs[0].dtype if name == VALUE else widened(keys.specs[0].dtype)
+        capacity = _CHUNK_BYTES // dtype.itemsize
+        buffers = [np.empty(capacity, dtype) for _ in range(2)]
+        for number, pieces in enumerate(_filling(self.layout.pieces(keys), capacity)):
+            buffer, filled, questions = buffers[number % 2], 0, []
+            for server, group in groupby(pieces, lambda piece: piece.server):
+                run = list(group)
+                size = sum(piece.size for piece in run)
+                memory = buffer[filled : filled + size].view(np.uint8).data
+                filled += size
+                parts = packed_parts([piece.part for piece in run])
+                header = pb.Request(kind=kind, parts=parts, array=name)  # type: ignore[arg-type]
+                question = (
+                    Question(header, into=memory) if kind == pb.PULL else Question(header, [memory])
+                )
+                questions.append((self._connection.links[server], question))
+            yield buffer[:filled], questions
+
+
+def _filling(pieces: Iterator[Piece], capacity: int) -> Iterator[list[Piece]]:
+    chunk, filled = list[Piece](), 0
+    for piece in pieces:
+        if filled + piece.size > capacity or len(chunk) == 65_536:
+            yield chunk
+            chunk, filled = [], 0
+        chunk.append(piece)
+        filled += piece.size
+    if chunk:
+        yield chunk

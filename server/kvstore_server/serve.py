@@ -1,0 +1,158 @@
+"""`kvstore serve`: run a parameter server."""
+
+import argparse
+import importlib
+import ipaddress
+import logging
+import os
+import re
+import signal
+import sys
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+from kvstore.errors import InvalidArgumentError
+from kvstore.settings import Address
+from kvstore.wire import tokens
+from kvstore.wire.hosts import resolve
+from kvstore_server.server import Server, ServerOptions
+from kvstore_server.snapshots import Schedule
+
+DEFAULT_PORT = 9091
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=_port, default=DEFAULT_PORT, help="0 picks one (default: %(default)s)")
+    add("--lane-port", type=_port, default=0, help="the TCP lane's port (default: a free one)")
+    add("--advertise-lane-port", type=_port, default=0, help="that port as workers reach it")
+    add("--tls", type=Path, metavar="DIR", help="a folder made by `kvstore certs`")
+    add("--require-client-certificate", action="store_true", help="with --tls")
+    add("--no-tls", action="store_true", help="allow plain text off loopback")
+    add(
+        "--optimizer-module",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import this module, which registers optimizers",
+    )
+    add("--max-memory", type=_size, metavar="SIZE", help="such as 8G (default: the host's memory)")
+    add("--checkpoint-dir", type=Path, metavar="DIR", help="save jobs here, and restore them")
+    add(
+        "--checkpoint-every",
+        type=_schedule,
+        metavar="INTERVAL",
+        help="a number of steps, or a time such as 30s, 10m or 1h (default: 10m)",
+    )
+    add("--checkpoint-keep", type=int, default=3, metavar="N", help="default: %(default)s")
+    add("--attached", action="store_true", help="exit once stdin has ended and no worker is left")
+    add("-v", "--verbose", action="store_true", help="log workers as they come and go")
+
+
+def run(args: argparse.Namespace) -> int:
+    logging.basicConfig(
+        level=logging.INFO if args.verbose else logging.WARNING, format="%(name)s: %(message)s"
+    )
+    host = args.host.strip("[] ").lower()
+    _check_options(args, host)
+    _import_optimizers(args.optimizer_module)
+    given_token = os.environ.get("KVSTORE_TOKEN", "").strip()
+    options = ServerOptions(
+        token=given_token or _lasting_token(args.checkpoint_dir),
+        host=host,
+        port=args.port,
+        lane_port=args.lane_port,
+        advertised_lane_port=args.advertise_lane_port,
+        tls=args.tls,
+        require_client_certificate=args.require_client_certificate,
+        max_memory=args.max_memory,
+        checkpoint_dir=args.checkpoint_dir,
+        checkpoint_every=args.checkpoint_every or Schedule(seconds=600),
+        checkpoint_keep=args.checkpoint_keep,
+    )
+    server = Server(options)
+    with ExitStack() as stack:
+        if not given_token:
+            path = tokens.publish_token(server.port, options.token)
+            stack.callback(tokens.withdraw_token, server.port)
+            print(f"the token is in {path}", file=sys.stderr)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: server.stop())
+        if args.attached:
+            threading.Thread(target=_stop_with_stdin, args=(server,), daemon=True).start()
+        print(f"kvstore server listening on {Address(host, server.port)}", flush=True)
+        server.run()
+    return 0
+
+
+def _check_options(args: argparse.Namespace, host: str) -> None:
+    addresses = [ipaddress.ip_address(address.partition("%")[0]) for address in resolve(host)]
+    is_exposed = not all(address.is_loopback for address in addresses)
+    for is_wrong, problem in (
+        (not addresses, f"--host {host!r} does not resolve to an address"),
+        (args.tls and args.no_tls, "--tls and --no-tls contradict each other"),
+        (args.require_client_certificate and not args.tls, "client certificates need --tls"),
+        (args.checkpoint_every and not args.checkpoint_dir, "--checkpoint-every needs a folder"),
+        (args.checkpoint_keep < 1, "--checkpoint-keep must be at least 1"),
+        (
+            is_exposed and not (args.tls or args.no_tls),
+            f"{host} is not loopback, so it needs --tls DIR (see `kvstore certs`), or --no-tls",
+        ),
+    ):
+        if is_wrong:
+            raise InvalidArgumentError(problem)
+
+
+def _import_optimizers(modules: list[str]) -> None:
+    if modules:
+        sys.path.insert(0, os.getcwd())
+    for module in modules:
+        try:
+            importlib.import_module(module.strip())
+        except ImportError as error:
+            raise InvalidArgumentError(f"--optimizer-module {module!r}: {error}") from None
+
+
+def _lasting_token(checkpoint_dir: Path | None) -> str:
+    """A server that restores jobs keeps its token, so that their workers can come back."""
+    if checkpoint_dir is None:
+        return tokens.new_token()
+    path = checkpoint_dir / "token"
+    try:
+        checkpoint_dir.mkdir(parents=True, exist_ok=True)
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+", encoding="ascii") as file:
+            if not (token := file.read().strip()):
+                file.write(token := tokens.new_token())
+    except OSError as error:
+        raise InvalidArgumentError(f"--checkpoint-dir: {error}") from None
+    return token
+
+
+def _stop_with_stdin(server: Server) -> None:
+    while os.read(0, 4096):
+        pass
+    server.stop_when_empty()
+
+
+def _port(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"expected 0 to 65535, got {text!r}")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?\s*", text.lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"expected a size such as 512M or 8G, got {text!r}")
+    return int(float(match[1]) * 2 ** (10 * " kmgt".index(match[2] or " ")))
+
+
+def _schedule(text: str) -> Schedule:
+    match = re.fullmatch(r"\s*(?:(\d+)\s*(?:steps?)?|(\d*\.?\d+)\s*([smh]))\s*", text.lower())
+    if match is None or not float(match[1] or match[2]):
+        raise argparse.ArgumentTypeError(f"expected steps, or a time such as 30s, got {text!r}")
+    if match[1]:
+        return Schedule(steps=int(match[1]))
+    return Schedule(seconds=float(match[2]) * 60 ** "smh".index(match[3]))
