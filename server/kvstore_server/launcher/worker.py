@@ -15,7 +15,6 @@ from kvstore.errors import PeerLostError, ServerError
 from kvstore_server.launcher.console import Console, relay
 
 _KEEPER = Path(__file__).with_name("keeper.py")
-_LOST_ANOTHER = re.compile(rf"\b({PeerLostError.__name__}|{ServerError.__name__}): ".encode())
 _TAIL_BYTES = 4096
 
 
@@ -52,7 +51,10 @@ class Worker:
     @property
     def lost_another(self) -> bool:
         """Whether its last words were that another process of the job had gone."""
-        return _LOST_ANOTHER.search(self._stderr_tail) is not None
+        errors = f"{PeerLostError.__name__}|{ServerError.__name__}"
+        # While it closes, a worker may hear of the failure that its own going has caused.
+        pattern = rf"\b({errors}): (?!rank {self.rank}\b)"
+        return re.search(pattern.encode(), self._stderr_tail) is not None
 
     def send_signal(self, number: int) -> None:
         """Signal the command's process group, as a terminal would."""
