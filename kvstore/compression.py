@@ -88,8 +88,9 @@ class _ErrorFeedback(Optimizer):
         if self._compression.type == "1bit":
             sent = where(owed > threshold, 1, -1)
         elif self._compression.type == "2bit":
-            large = where(owed > 0, threshold, owed)  # a NaN is passed on, not hidden
-            sent = where(owed < threshold, where(owed > -threshold, 0, -threshold), large)
+            sent = where(owed < threshold, where(owed > -threshold, 0, -threshold), threshold)
+        if self._compression.type != "topk":
+            sent += 0 * owed  # NaN if it is not finite, which would otherwise be hidden for ever
         return sent, owed - sent
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from kvstore.arrays.dtypes import FLOAT64, FLOATS, DType, HostArray, supported
+from kvstore.arrays.keys import checked_shape
 from kvstore.errors import InvalidArgumentError
 
 _BLOCK = 1 << 16  # elements drawn from one generator
@@ -31,10 +32,10 @@ class Initializer:
     def __post_init__(self) -> None:
         problems = {
             "an unknown distribution": self.distribution not in ("constant", "uniform", "normal"),
-            "a negative dimension": any(size < 0 for size in self.shape),
             "a seed outside 0 to 2**64 - 1": not 0 <= self.seed < 2**64,
             "a negative or infinite spread": not 0 <= self.scale < math.inf,
             "random integers": self.distribution != "constant" and self.dtype not in FLOATS,
+            "a value that its dtype cannot hold": self.dtype not in FLOATS and not self._fits(),
         }
         for problem, found in problems.items():
             if found:
@@ -48,6 +49,11 @@ class Initializer:
             values = self._draw(first // _BLOCK)[max(0, start - first) : stop - first]
             yield max(start, first), values.astype(self.dtype, copy=False)
 
+    def _fits(self) -> bool:
+        limits = np.iinfo(self.dtype)
+        is_exact = abs(self.offset) < 2**53 and self.offset == int(self.offset)
+        return is_exact and limits.min <= self.offset <= limits.max
+
     def _draw(self, block: int) -> HostArray:
         if self.distribution == "constant":
             return np.full(_BLOCK, self.offset)
@@ -60,7 +66,7 @@ class Initializer:
 
 
 def _rule(name: str, shape: Any, dtype: Any, offset: float, scale: float, seed: int) -> Initializer:
-    dimensions = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    dimensions = checked_shape(shape)
     dtype = supported(dtype, "initializer")
     return Initializer(name, dimensions, dtype, float(offset), float(scale), operator.index(seed))
 

@@ -5,7 +5,7 @@ A step is one push of the busiest key, whatever the number of devices or workers
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import pairwise
 
 from kvstore.errors import InvalidArgumentError
@@ -86,10 +86,13 @@ class MultiFactorScheduler(LRScheduler):
 @dataclass
 class _Annealing(LRScheduler):
     max_update: int
+    # By keyword only: MXNet's next positional argument is base_lr.
+    final_lr: float = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(self.max_update > self.warmup_steps, "max_update", "above warmup_steps")
+        self._require(self.final_lr >= 0, "final_lr", "at least 0")
 
     def _progress(self, num_update: int) -> float:
         done = min(num_update, self.max_update) - self.warmup_steps
@@ -100,8 +103,11 @@ class _Annealing(LRScheduler):
 class PolyScheduler(_Annealing):
     """Falls to `final_lr` at `max_update` along a power of the steps that remain."""
 
-    pwr: float = 2
-    final_lr: float = 0.0
+    pwr: float = field(default=2, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(self.pwr >= 0, "pwr", "at least 0")
 
     def decayed(self, num_update: int) -> float:
         remaining = math.pow(1 - self._progress(num_update), self.pwr)
@@ -111,8 +117,6 @@ class PolyScheduler(_Annealing):
 @dataclass
 class CosineScheduler(_Annealing):
     """Falls to `final_lr` at `max_update` along half a cosine wave."""
-
-    final_lr: float = 0.0
 
     def decayed(self, num_update: int) -> float:
         remaining = (1 + math.cos(math.pi * self._progress(num_update))) / 2

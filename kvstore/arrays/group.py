@@ -53,10 +53,12 @@ def uniform_group(
     directory: Directory, keys: tuple[Any, ...], values: list[Any], as_outs: bool
 ) -> Group | None:
     """The usual call, at speed: distinct keys whose arrays can all be used as they are."""
+    if not keys:
+        return None
     chosen = directory.recall(keys)
     if chosen is None:
         keys = tuple(map(checked_key, keys))
-        if not keys or len(set(keys)) < len(keys):
+        if len(set(keys)) < len(keys):
             return None
         chosen = directory.select(keys)
     found = addresses_if_uniform(chosen, values, as_outs)

@@ -11,7 +11,13 @@ import numpy as np
 
 from kvstore.arrays.dtypes import FLOATS, DType
 from kvstore.arrays.intake import HOST
-from kvstore.errors import ArgumentTypeError, DuplicateKeyError, LimitError, UnknownKeyError
+from kvstore.errors import (
+    ArgumentTypeError,
+    DuplicateKeyError,
+    InvalidArgumentError,
+    LimitError,
+    UnknownKeyError,
+)
 from kvstore.recent import Recent
 
 Key: TypeAlias = int | str
@@ -35,6 +41,16 @@ def checked_key(key: Any) -> Key:
     if not -(2**63) <= key < 2**63:
         raise LimitError(f"key {key} does not fit in 64 bits")
     return operator.index(key)
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        dimensions = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    except TypeError:
+        raise ArgumentTypeError(f"a shape is an int or a tuple of ints, got {shape!r}") from None
+    if any(size < 0 for size in dimensions):
+        raise InvalidArgumentError(f"the shape {dimensions} has a negative dimension")
+    return dimensions
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,10 +152,7 @@ class Directory:
 
     def recall(self, keys: tuple[Any, ...]) -> KeySet | None:
         """The set that `select` last gave for these keys, if it is still remembered."""
-        try:
-            return self._sets.get(keys)
-        except TypeError:  # something unhashable, which `checked_key` will name
-            return None
+        return self._sets.get(keys)
 
     def select(self, keys: tuple[Key, ...]) -> KeySet:
         """The set of these distinct keys."""

@@ -1,6 +1,5 @@
 """Row-sparse values: the public container, and its checked forms for pushes and pulls."""
 
-import operator
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 from kvstore.arrays import intake
 from kvstore.arrays.dtypes import HostArray, Indices
 from kvstore.arrays.intake import Array
-from kvstore.arrays.keys import KeySpec
+from kvstore.arrays.keys import KeySpec, checked_shape
 from kvstore.errors import ArgumentTypeError, InvalidArgumentError
 
 
@@ -28,7 +27,7 @@ class RowSparse:
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        self.shape = tuple(map(operator.index, self.shape))
+        self.shape = checked_shape(self.shape)
         if not self.shape:
             raise InvalidArgumentError("a RowSparse needs at least one dimension")
 

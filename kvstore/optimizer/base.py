@@ -8,8 +8,6 @@ import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-import numpy as np
-
 from kvstore.arrays.keys import Key, checked_key
 from kvstore.errors import InvalidArgumentError
 from kvstore.kernels.trace import Rule, Value, clip, trace
@@ -86,6 +84,8 @@ class Optimizer:
         for name, value in hyperparameters.items():
             self._check_name(name)
             setattr(self, name, value)
+        if lr_scheduler is not None and not callable(lr_scheduler):
+            raise InvalidArgumentError(f"lr_scheduler must be callable, got {lr_scheduler!r}")
         if isinstance(lr_scheduler, LRScheduler) and "learning_rate" in hyperparameters:
             lr_scheduler = dataclasses.replace(lr_scheduler, base_lr=self.learning_rate)
         self.lr_scheduler = lr_scheduler
@@ -176,10 +176,11 @@ class Optimizer:
 
     def _checked(self, name: str, value: Any) -> Hyperparameter:
         default = self._defaults.get(name, 1.0)
+        value = value.item() if getattr(value, "ndim", None) == 0 else value
         if value is None and default is None:
             return None
         if isinstance(default, bool):
-            if isinstance(value, int | np.bool_) and value in (0, 1):
+            if isinstance(value, int) and value in (0, 1):
                 return bool(value)
             expected = "True or False"
         elif not isinstance(value, numbers.Real) or not math.isfinite(value):

@@ -8,12 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self, TypeAlias
 
-import numpy as np
-
 from kvstore import optimizer as optimizers
 from kvstore.arrays.dtypes import DType, HostArray, supported
 from kvstore.arrays.intake import Array
-from kvstore.arrays.keys import Directory, Key, KeySet, KeySpec
+from kvstore.arrays.keys import Directory, Key, KeySet, KeySpec, checked_shape
 from kvstore.compression import Compression, Sender
 from kvstore.errors import (
     ArgumentTypeError,
@@ -33,6 +31,7 @@ from kvstore.stores.calls import (
     check_call,
     detached,
     is_many,
+    listed,
     lists_id_sets,
     paired,
 )
@@ -253,7 +252,7 @@ class KVStore(ABC):
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> HostArray:
         """A host array of the kind that this store moves fastest."""
         self._check_open()
-        return self._new_array(np.broadcast_shapes(shape), supported(dtype, "empty"))
+        return self._new_array(checked_shape(shape), supported(dtype, "empty"))
 
     def barrier(self) -> None:
         """Wait for this worker's calls to finish, and for every worker to get here."""
@@ -367,7 +366,7 @@ class KVStore(ABC):
         if out is not None:
             return paired(key, out, "out"), None
         self._check_open()
-        keys = tuple(key) if is_many(key) else (key,)
+        keys = listed(key if is_many(key) else (key,))
         outs = new_outs(self._directory, keys)
         return (keys, outs), list(outs) if is_many(key) else outs[0]
 
@@ -389,7 +388,6 @@ class KVStore(ABC):
         self, pushed: Items | None, pulled: Items | None, priority: float, result: Any
     ) -> Handle:
         self._check_open()
-        priority = float(priority)
         if (block := self._thread.block) is not None:
             block.add(pushed, pulled, priority)
             block.handles.append(Handle(None, {}))

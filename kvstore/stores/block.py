@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvstore.arrays.keys import Directory
-from kvstore.stores.calls import Call, Items, add_row_pulls, check_call, detached
+from kvstore.stores.calls import Call, Items, add_row_pulls, check_call, checked_priority, detached
 from kvstore.stores.dispatch import Handle
 
 
@@ -30,7 +30,7 @@ class Block:
         self._priority = -float("inf")
 
     def add(self, pushed: Items | None, pulled: Items | None, priority: float) -> None:
-        self._priority = max(self._priority, priority)
+        self._priority = max(self._priority, checked_priority(priority))
         if pushed is not None:
             keys, values = detached(pushed)
             if not self._stages[-1].read.isdisjoint(keys):
@@ -44,7 +44,7 @@ class Block:
             self._stages[-1].outs += outs
 
     def add_row_pulls(self, pulled: Items, wanted: list[Any], priority: float) -> None:
-        self._priority = max(self._priority, priority)
+        self._priority = max(self._priority, checked_priority(priority))
         self._stages[-1].read.update(pulled[0])
         self._stages[-1].row_pulls.append((detached(pulled), wanted))
 

@@ -1,6 +1,9 @@
 """A call: everything that one `push`, `pull`, `pushpull` or `group()` asks for, checked whole."""
 
-from collections.abc import Callable, Sequence
+import math
+import numbers
+import reprlib
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -17,7 +20,7 @@ from kvstore.arrays.group import (
     uniform_group,
 )
 from kvstore.arrays.intake import Array
-from kvstore.arrays.keys import Directory, Key, KeySpec
+from kvstore.arrays.keys import Directory, Key, KeySpec, checked_key
 from kvstore.arrays.sparse import RowGroup, Rows, RowSparse, as_row_sparse, distinct, row_ids
 from kvstore.errors import ArgumentTypeError, InvalidArgumentError
 
@@ -38,7 +41,7 @@ class Call:
         self.row_pushes: Sequence[RowGroup] = ()
         self.pulls: Sequence[Group] = ()
         self.row_pulls: Sequence[RowGroup] = ()
-        self.priority = priority
+        self.priority = priority if type(priority) is int else checked_priority(priority)
         self.learning_rate: float | None = None  # at the time of the call
         self.afterwards: list[Callable[[], None]] = []
         self.error: BaseException | None = None
@@ -53,10 +56,10 @@ class Call:
 
     def pushed_numbers(self) -> list[Any]:
         """Directory positions of the pushed keys, in one array for each group."""
-        numbers = [group.keys.numbers for group in self.pushes]
+        found = [group.keys.numbers for group in self.pushes]
         if self.row_pushes:
-            numbers.append(np.array([group.number for group in self.row_pushes], np.int64))
-        return numbers
+            found.append(np.array([group.number for group in self.row_pushes], np.int64))
+        return found
 
     def keys(self) -> set[Key]:
         dense = (key for group in (*self.pushes, *self.pulls) for key in group.keys.keys)
@@ -84,8 +87,8 @@ def paired(key: Any, value: Any, name: str) -> Items:
     if type(key) is str or type(key) is int:
         return (key,), [value]
     if not is_many(key):
-        return (_single(key),), [value]
-    keys = tuple(key)
+        return (checked_key(key),), [value]
+    keys = listed(key)
     if type(value) is not list:
         if not is_many(value) or hasattr(value, "shape") or isinstance(value, dict):
             raise InvalidArgumentError(
@@ -100,10 +103,16 @@ def paired(key: Any, value: Any, name: str) -> Items:
     return keys, value
 
 
-def _single(key: Any) -> Any:
-    if isinstance(key, bool | float):  # these would be found under the int that they equal
-        raise ArgumentTypeError(f"a key is an int or a str, got {type(key).__name__} {key!r}")
-    return key
+def listed(keys: Iterable[Any]) -> tuple[Key, ...]:
+    keys = tuple(keys)
+    # True and 1.0 would be found under the int that they equal.
+    return keys if {int, str}.issuperset(map(type, keys)) else tuple(map(checked_key, keys))
+
+
+def checked_priority(priority: Any) -> float:
+    if not isinstance(priority, numbers.Real) or math.isnan(priority):
+        raise ArgumentTypeError(f"priority must be a number, got {reprlib.repr(priority)}")
+    return float(priority)
 
 
 def detached(items: Items) -> Items:

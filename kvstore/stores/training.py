@@ -60,5 +60,12 @@ class Training(PushCounts):
 
     def rate_for(self, call: Call) -> float:
         """Count a call's pushes, and return the learning rate for them."""
+        step = self.step
         self.count(call)
-        return self.optimizer.advance_to(self.optimizer.begin_num_update + self.step)
+        try:
+            return self.optimizer.advance_to(self.optimizer.begin_num_update + self.step)
+        except BaseException:  # the scheduler has refused the push, so it does not count
+            self.step = step
+            for numbers in call.pushed_numbers():
+                self.pushes[numbers] -= 1
+            raise

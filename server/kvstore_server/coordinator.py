@@ -105,11 +105,12 @@ class Coordinator:
         job, header = self._job, task.header
         names = list(map(messages.read_key_name, header.keys))
         missing = [name for name in names if not job.shard.is_open(name)]
-        if header.wait and job.roster.leader not in (None, task.session.rank):
+        leader = job.roster.leader
+        if header.wait and leader is not None and leader != task.session.rank:
             if missing:
-                return f"init of key {missing[0]!r}", [job.roster.leader]  # type: ignore[list-item]
+                return f"init of key {missing[0]!r}", [leader]
             if header.generation > job.updates.generation:
-                return "set_optimizer", [job.roster.leader]  # type: ignore[list-item]
+                return "set_optimizer", [leader]
         found = job.shard.describe([name for name in names if job.shard.is_open(name)])
         self._answer(task, keys=found, state=job.state(task.session))
         return None

@@ -295,14 +295,11 @@ class Job:
                 self.before_new_step()
                 return False
             self.step = step
-        if self.is_elastic and not self.settings.asynchronous:
-            if len(due.pushes) < (minimum := self.settings.min_workers):
-                name = self.shard.name_of(due.parts)
-                self.fail(
-                    PeerLostError(f"{name}: fewer than min_workers={minimum} are left to push")
-                )
-                return False
-        return True
+        minimum = self.settings.min_workers
+        if len(due.pushes) < minimum and not self.settings.asynchronous:
+            name = self.shard.name_of(due.parts)
+            self.fail(PeerLostError(f"{name}: fewer than min_workers={minimum} are left to push"))
+        return self.failure is None
 
     def _finish(self, applied: Iterable[Round[Task]]) -> None:
         for each in applied:

@@ -1,4 +1,4 @@
-"""The one thread that owns every job: it polls the lanes, and runs timers and other threads' calls."""
+"""The one thread that owns every job: it polls lanes, and runs timers and others' calls."""
 
 import contextlib
 import heapq

@@ -154,7 +154,8 @@ class Shard:
         if len(self.table.entries) + len(keys) > MAX_KEYS:
             raise LimitError(f"a job may have at most {MAX_KEYS} keys")
         ranges = [
-            (spec, *each[self._index :][:2]) for spec, each in zip(specs, bounds, strict=True)
+            (spec, each[self._index], each[self._index + 1])
+            for spec, each in zip(specs, bounds, strict=True)
         ]
         more = sum(
             _bytes_for(spec, stop - start, self.table.optimizer) for spec, start, stop in ranges
@@ -163,7 +164,7 @@ class Shard:
         if dry_run:
             return []
 
-        entries = self.table.add(ranges)  # type: ignore[arg-type]
+        entries = self.table.add(ranges)
         self._hold(more)
         for entry, rule, each in zip(entries, rules, bounds, strict=True):
             if rule is not None:

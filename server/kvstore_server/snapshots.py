@@ -68,7 +68,7 @@ class Snapshots:
         wait([self._writing])
 
     def save_and_halt(self, jobs: Sequence[Job], then: Callable[[], None]) -> None:
-        """Stop each job at the end of a step and save it there; call `then` when all are on disk."""
+        """Stop each job at the end of a step and save it; call `then` when all are on disk."""
         running = [job for job in jobs if job.roster.sessions and job.failure is None]
 
         def halt(job: Job | None) -> None:

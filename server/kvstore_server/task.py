@@ -204,7 +204,7 @@ class Task(Waiter):
             each = np.frombuffer(offsets, "<i8")
             last = shared.size - self.bundle.sizes * alignment
             if ((each >= 0) & (each <= last) & (each % alignment == 0)).all():
-                return shared.address + each
+                return np.add(each, shared.address, dtype=np.int64)
         raise ProtocolError("a payload lies outside the shared memory, or is not aligned")
 
 

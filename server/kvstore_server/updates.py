@@ -125,10 +125,10 @@ class Updates:
         elif not task.is_filled:
             if task.target is None:
                 self._lend_target(task, bundle.nbytes)
-            if isinstance(task.target, int):
-                table.read(bundle.packed, Operands.row([task.target]))
+            if isinstance(task.target, np.ndarray):
+                table.read(bundle.scattered, Operands.of(task.target[:, None]))
             else:
-                table.read(bundle.scattered, Operands.of(np.reshape(task.target, (-1, 1))))
+                table.read(bundle.packed, Operands.row([task.target or 0]))
         return () if task.reply_buffer is None else (task.reply_buffer.memory,)
 
     def write(self, task: Task) -> None:

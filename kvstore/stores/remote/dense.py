@@ -140,7 +140,9 @@ class DenseRequest(DataRequest):
         segments = bundle.segments(element)
         cpu.run(Sweep(segments, inputs.operands, NOTHING, 1, None, buffer.address, bundle.dtype))
         payload = buffer.memory
-        if is_coded:
+        if encoding == pb.ONE_BIT and np.isnan(np.frombuffer(payload, FLOAT32).max()):
+            encoding = pb.RAW  # one bit has no room for a NaN
+        if encoding in encodings.CODED:
             assert inputs.compression is not None
             payload = encodings.encode(encoding, np.frombuffer(payload, FLOAT32)).data
             header.threshold = inputs.compression.threshold

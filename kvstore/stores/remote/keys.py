@@ -1,6 +1,6 @@
 """A job's keys as one worker sees them: creating them, finding them, and copying them whole."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -40,41 +40,47 @@ class RemoteKeys:
             replies = self._connection.ask_each(
                 others if reply.keys else [], pb.LOOKUP, keys=reply.keys
             )
-            for descriptions in zip(reply.keys, *(each.keys for each in replies), strict=True):
-                found[messages.read_key_name(descriptions[0])] = list(descriptions)
+            found |= _by_key([reply, *replies])
         return found
 
-    def adopt(self, spec: KeySpec, descriptions: Sequence[pb.Key]) -> None:
-        first_parts = [description.first_part for description in descriptions]
-        for shard in self.layout.add(spec, descriptions[0].bounds, first_parts):
-            nbytes = (shard.stop - shard.start) * spec.dtype.itemsize
-            self._connection.links[shard.server].expect(len(shard.parts), nbytes)
+    def define(
+        self,
+        specs: Sequence[KeySpec],
+        rules: Sequence[Initializer | None],
+        found: Mapping[Key, Sequence[pb.Key]],
+        rank: int,
+    ) -> None:
+        """Learn where the keys that were `found` live, and allocate the rest on every server.
 
-    @staticmethod
-    def check_same(spec: KeySpec, descriptions: Sequence[pb.Key], rank: int) -> None:
-        held = messages.read_spec(descriptions[0]).describe()
-        if held != spec.describe():
-            raise InvalidArgumentError(
-                f"workers disagree on key {spec.key!r}: the job has it as {held}, "
-                f"and rank {rank} gave {spec.describe()}"
-            )
+        Others see new keys only after `open`.
+        """
+        for spec in specs:
+            if spec.key in found:
+                held = messages.read_spec(found[spec.key][0]).describe()
+                if held != spec.describe():
+                    raise InvalidArgumentError(
+                        f"workers disagree on key {spec.key!r}: the job has it as {held}, "
+                        f"and rank {rank} gave {spec.describe()}"
+                    )
+        new = {spec: rule for spec, rule in zip(specs, rules, strict=True) if spec.key not in found}
+        described = {**found, **self._create(new)}
+        for spec in specs:
+            descriptions = described[spec.key]
+            first_parts = [description.first_part for description in descriptions]
+            for shard in self.layout.add(spec, descriptions[0].bounds, first_parts):
+                nbytes = (shard.stop - shard.start) * spec.dtype.itemsize
+                self._connection.links[shard.server].expect(len(shard.parts), nbytes)
 
-    def create(self, specs: Sequence[KeySpec], rules: Sequence[Initializer | None]) -> None:
-        """Allocate keys on every server. Others see them only after `open`."""
+    def _create(self, new: Mapping[KeySpec, Initializer | None]) -> dict[Key, list[pb.Key]]:
         links, ask_each = self._connection.links, self._connection.ask_each
-        bounds = place(specs, self.state.server_bytes)
-        batches = list(messages.header_sized(list(map(messages.key_message, specs, bounds, rules))))
-        for batch in batches if len(links) > 1 else ():
+        bounds = place(list(new), self.state.server_bytes)
+        keys = list(map(messages.key_message, new, bounds, new.values()))
+        for batch in messages.header_sized(keys) if len(links) > 1 else ():
             ask_each(links, pb.CREATE, keys=batch, dry_run=True)
-        created = [
-            descriptions
-            for batch in batches
-            for descriptions in zip(
-                *(r.keys for r in ask_each(links, pb.CREATE, keys=batch)), strict=True
-            )
-        ]
-        for spec, descriptions in zip(specs, created, strict=True):
-            self.adopt(spec, descriptions)
+        created: dict[Key, list[pb.Key]] = {}
+        for batch in messages.header_sized(keys):
+            created |= _by_key(ask_each(links, pb.CREATE, keys=batch))
+        return created
 
     def open(self) -> None:
         # Server 0 is last, so that whatever it shows, the others have.
@@ -128,6 +134,11 @@ class RemoteKeys:
                 )
                 questions.append((self._connection.links[server], question))
             yield buffer[:filled], questions
+
+
+def _by_key(replies: Sequence[pb.Reply]) -> dict[Key, list[pb.Key]]:
+    rows = zip(*(reply.keys for reply in replies), strict=True)
+    return {messages.read_key_name(descriptions[0]): list(descriptions) for descriptions in rows}
 
 
 def _filling(pieces: Iterator[Piece], capacity: int) -> Iterator[list[Piece]]:

@@ -23,7 +23,6 @@ FIRST_WINDOW = 4 << 20
 _SHARED_BUDGET = 8 << 20  # of dense parts; beyond it they go through the socket
 _SHARED_ROW_BYTES = 256 << 20
 _ATTACH_SECONDS = 5
-_FIRST_KINDS = {"auto": ("shm", "tcp", "grpc")}
 
 
 class Request:
@@ -74,7 +73,7 @@ class Link:
         self.unanswered: dict[int, Request] = {}
         self.unacknowledged_bytes = 0  # of replies, which the server keeps until it hears from us
         self._limit, self._parts, self._bytes = in_flight_limit(0, 0), 0, 0
-        self._kinds = _FIRST_KINDS.get(transport, (transport,))
+        self._kinds = ["shm", "tcp", "grpc"] if transport == "auto" else [transport]
         self._heap = heap
         self._on_news = on_news
         self._pool = Pool()
@@ -228,15 +227,17 @@ class Link:
         if self.lane.kind == "grpc" and failures and self.kind != "grpc":
             port = self.lifeline.welcome.lane_port
             log.warning(
-                "cannot reach the TCP lane of %s on port %d (%s); the slower gRPC lane serves instead",
-                *(self.address, port, failures[-1]),
+                "cannot reach the TCP lane of %s on port %d (%s); using the slower gRPC lane",
+                self.address,
+                port,
+                failures[-1],
             )
         self.kind, self._failing_since = self.lane.kind, None
         log.info("using the %s lane to %s", self.kind, self.address)
         if self.kind == "shm":  # requests in flight may refer to it, so no other lane will do
-            self.shared, self._kinds = self._heap(), ("shm",)
+            self.shared, self._kinds = self._heap(), ["shm"]
         else:
-            self._kinds = tuple(kind for kind in self._kinds if kind != "shm")
+            self._kinds = [kind for kind in self._kinds if kind != "shm"]
 
     def _attach(self, kind: str) -> None:
         self._attached = None
@@ -260,7 +261,7 @@ class Link:
         self._unflushed = list(dict.fromkeys([*self._unflushed, *lost]))
 
     def _start_over(self) -> None:
-        """The server is back from a checkpoint, which serves if it lacks only unanswered requests."""
+        """Go on from a server's checkpoint, if that lacks only the unanswered requests."""
         welcome = self.lifeline.welcome
         if welcome.changes != self._changes:
             raise RolledBackError(f"the server at {self.address} has restarted from a checkpoint")

@@ -81,7 +81,8 @@ class Bundle:
 
     def addresses(self, arrays: Indices) -> Indices:
         """Where each part is, given where each of the call's keys is."""
-        return arrays[self.rows] + self.starts * self.dtype.itemsize
+        addresses: Indices = arrays[self.rows] + self.starts * self.dtype.itemsize
+        return addresses
 
     def segments(self, element: DType) -> Segments:
         """The parts end to end as `element`, from a sweep's base."""
