@@ -190,7 +190,7 @@ class KVStore(ABC):
                 handle._finish(failure)
 
     def set_optimizer(self, optimizer: Optimizer | str) -> None:
-        """Update with `optimizer`, from empty state. In a distributed job, rank 0's is used."""
+        """Update with `optimizer`, from empty state. Workers must give the same settings."""
         optimizer = optimizers.create(optimizer) if isinstance(optimizer, str) else optimizer
         if not isinstance(optimizer, Optimizer):
             raise ArgumentTypeError(

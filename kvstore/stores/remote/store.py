@@ -77,7 +77,7 @@ class RemoteStore(KVStore):
 
     def set_updater(self, updater: Updater) -> None:
         raise UnsupportedError(
-            "a server cannot run this process's function; use set_optimizer, with your own "
+            "a server cannot run this process's updater; use set_optimizer, with your own "
             "optimizer if need be (kvstore serve --optimizer-module)"
         )
 
