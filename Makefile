@@ -16,6 +16,9 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+bench: $(VENV)/.test $(VENV)/.bench
+	$(BIN)/python -m benchmarks all --save
+
 proto: .venv-proto/.installed
 	$(PROTOC) --python_out=. --pyi_out=. proto/kvstore.proto
 
@@ -25,6 +28,7 @@ check-proto: .venv-proto/.installed
 	for file in kvstore/wire/kvstore_pb2.py kvstore/wire/kvstore_pb2.pyi; do \
 		diff "$$file" "$$fresh/$$file" || { echo "$$file is stale: run make proto"; exit 1; }; \
 	done
+	.venv-proto/bin/python kvstore/wire/kvstore_pb2.py  # it loads on the oldest protobuf too
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
