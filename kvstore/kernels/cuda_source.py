@@ -61,7 +61,7 @@ class Variant(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """The kernel's parameters. The first nine are addresses, and 0 stands for an empty array."""
+    """The kernel's parameters. The first ten are addresses, and 0 stands for an empty array."""
 
     table: int
     tile_ends: int  # how many tiles there are up to the end of each segment
@@ -72,7 +72,7 @@ class Arguments(NamedTuple):
     choice: int
     programs: int  # for each rule, a position in `Variant.programs`
     scalars: int  # a row of `width` for each rule, of the widened dtype
-    sums: int  # the address of a row of float64 for each tile
+    sums: int  # a row of float64 for each tile
     segments: int
     width: int
     base: int
@@ -155,6 +155,7 @@ INLINE void narrow(BFloat16& target, float number) {
 """
 
 _KERNEL = r"""
+// Loops of unknown length stay rolled: fewer registers let more warps wait on memory at once.
 constexpr int LANES = 4;  // elements that a thread moves at once, where addresses allow
 
 template <typename T, int N>
@@ -183,6 +184,7 @@ struct Segment {
 
 template <int N> INLINE Pack<Wide, N> summed(const Segment& s, i64 i) {
   Pack<Wide, N> sum = widened(pack<Source, N>(s.sources[0], s.offset + i));
+#pragma unroll 1
   for (int source = 1; source < s.source_count; ++source) {
     const Pack<Wide, N> next = widened(pack<Source, N>(s.sources[source], s.offset + i));
     for (int n = 0; n < N; ++n) sum.at[n] += next.at[n];
@@ -231,6 +233,7 @@ template <int N> INLINE void step(const Segment& s, i64 i, double* squares) {
     for (int n = 0; n < N; ++n) narrow(result.at[n], wide.at[n]);
   }
   if (s.source_count) pack<Stored, N>(s.value, i) = result;
+#pragma unroll 1
   for (int out = 0; out < s.out_count; ++out) pack<Stored, N>(s.outs[out], s.offset + i) = result;
 }
 
@@ -238,7 +241,9 @@ INLINE bool is_aligned(const Segment& s) {
   i64 off = misalignment<Stored>(s.value, 0);
   if (s.program != ASSIGN && STATES + MASTER > 0) off |= misalignment<Wide>(s.state, 0);
   if (s.program != ASSIGN && STATES + MASTER > 1) off |= misalignment<Wide>(s.stride, 0);
+#pragma unroll 1
   for (int n = 0; n < s.source_count; ++n) off |= misalignment<Source>(s.sources[n], s.offset);
+#pragma unroll 1
   for (int n = 0; n < s.out_count; ++n) off |= misalignment<Stored>(s.outs[n], s.offset);
   return !off;
 }
