@@ -55,6 +55,12 @@ def test_a_bad_setting_is_refused_by_name(make, name):
         make()
 
 
+@pytest.mark.parametrize("kind", [CosineScheduler, PolyScheduler])
+def test_mxnets_positional_base_lr_is_not_taken_for_another_setting(kind):
+    with pytest.raises(TypeError, match="positional"):
+        kind(100, 0.1)
+
+
 @pytest.fixture
 def kv():
     with kvstore.create("local") as store:

@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from kvstore.checkpoint import disk, manifest, tensors
 from kvstore.checkpoint.tensors import Batch, TensorFile
-from kvstore.errors import CheckpointError
+from kvstore.errors import CheckpointError, CheckpointNotFoundError
 
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
@@ -116,7 +116,9 @@ class Checkpoint:
             ExitStack() as files,
         ):
             if not (folder / MANIFEST).exists():
-                raise CheckpointError(f"{folder} holds no checkpoint: it has no {MANIFEST}")
+                if any((folder / name).exists() for name in _NAMES):
+                    raise CheckpointError(f"{folder} is incomplete: it has no {MANIFEST}")
+                raise CheckpointNotFoundError(f"there is no checkpoint in {folder}")
             fields = manifest.decode((folder / MANIFEST).read_bytes(), folder / MANIFEST)
             match fields:
                 case {"id": str(save_id), "files": dict(checksums), "contents": contents}:

@@ -24,7 +24,13 @@ from kvstore.checkpoint.contents import (
 from kvstore.checkpoint.team import Team
 from kvstore.checkpoint.tensors import Batch, TensorFile
 from kvstore.compression import Compression
-from kvstore.errors import ArgumentTypeError, CheckpointError, InvalidArgumentError, KVStoreError
+from kvstore.errors import (
+    ArgumentTypeError,
+    CheckpointError,
+    CheckpointNotFoundError,
+    InvalidArgumentError,
+    KVStoreError,
+)
 from kvstore.initializer import constant
 from kvstore.stores.first_values import FirstValues
 from kvstore.stores.training import Training
@@ -193,13 +199,17 @@ class _Load:
     def _open(self, path: Path) -> tuple[str, Any]:
         if not self._with_values:
             _require_optimizer(self._store, "load_optimizer_states")
+        with disk.explained("read", path):
+            if not path.exists():
+                raise CheckpointNotFoundError(f"there is no checkpoint at {path}")
+        if not self._with_values:
             self._state = self._files.enter_context(TensorFile(path))
             if self._state.checksum is None or _STATES_NOTE not in self._state.notes:
                 raise CheckpointError(f"{path} is damaged, or not from save_optimizer_states")
             return str(path), manifest.decode(self._state.notes[_STATES_NOTE], path).get("contents")
-        if path.name == folder.MANIFEST and os.path.isfile(path):
+        if path.name == folder.MANIFEST and path.is_file():
             path = path.parent
-        if os.path.isdir(path):
+        if path.is_dir():
             checkpoint = self._files.enter_context(folder.Checkpoint(path))
             self._weights, self._state = checkpoint.weights, checkpoint.state
             return str(path), checkpoint.contents

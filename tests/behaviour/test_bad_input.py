@@ -142,9 +142,19 @@ def test_a_multiplier_for_an_unknown_key_is_refused(rig, store):
     assert_same(store.pull("w"), whole(0, 3) - whole(1, 3))
 
 
+@only(["nccl"])
+def test_nccl_refuses_a_changed_set_of_devices(rig, store):
+    values = [whole(n, 3) for n in range(4)]
+    store.init(0, rig.array(values[0]))
+    store.push(0, rig.spread(values[:3]))
+    with pytest.raises(InvalidArgumentError, match=r"GPUs \[0, 2, 3\], got GPUs \[0, 1, 2, 3\]"):
+        store.push(0, rig.spread(values))
+    assert_same(store.pull(0), sum(values[:3]))
+
+
 @only(["sync-shm", "async"])
 def test_a_store_with_servers_refuses_an_updater(store):
-    with pytest.raises(kvstore.UnsupportedError, match="updater"):
+    with pytest.raises(kvstore.UnsupportedError, match="use set_optimizer"):
         store.set_updater(print)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import kvstore
 from support.reference import total
-from support.stores import ENGINES, IN_PROCESS, assert_same, noise, only, whole
+from support.stores import ENGINES, IN_PROCESS, assert_same, noise, only, overwrite, whole
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"]
 SHAPE = (5, 7)
@@ -15,7 +15,7 @@ LARGE = (601, 1009)  # two whole parts of 1 MiB and a ragged third
 def test_pull_before_any_push_gives_the_first_value(rig, store):
     first = rig.array(noise(0, SHAPE))
     store.init("w", first)
-    first[...] = 0
+    overwrite(first)
     outs = rig.outs(SHAPE)
     assert store.pull("w", outs) is None
     for out in (*outs, store.pull("w")):
@@ -82,14 +82,14 @@ def test_a_pushed_array_is_neither_changed_nor_kept(rig, store):
     store.push(0, values)
     for value, host in zip(values, hosts, strict=True):
         assert_same(value, host)
-        value[...] = 5
+        overwrite(value)
     assert_same(store.pull(0), -2 * total(hosts))
 
 
 def test_a_pulled_array_is_the_callers_own(rig, store):
     store.init(0, rig.array(noise(0, SHAPE)))
     earlier = store.pull(0)
-    store.pull(0)[...] = 9
+    overwrite(store.pull(0))
     assert_same(store.pull(0), noise(0, SHAPE))
     store.push(0, rig.array(noise(1, SHAPE)))
     assert_same(earlier, noise(0, SHAPE))

@@ -98,7 +98,7 @@ def test_workers_train_as_one_does_and_follow_rank_zeros_learning_rate(rig, name
 
     def work(kv):
         kv.init(0, rig.array(noise(0, LARGE)))
-        kv.set_optimizer(create(name, wd=0.1 + kv.rank))
+        kv.set_optimizer(create(name, wd=0.1))
         out = zeros(rig, LARGE)
         for step, rate in enumerate(rates):
             kv.optimizer.set_learning_rate(rate + kv.rank)
@@ -202,6 +202,14 @@ def test_a_worker_that_disagrees_on_a_shape_is_told_both_and_can_go_on(rig):
     assert isinstance(second, kvstore.InvalidArgumentError)
     assert all(word in str(second) for word in ("'w'", "3", "4"))
     assert_same(stores[1].pull("w"), noise(0, 3))
+
+
+@only(["sync-sharded", "async"])
+def test_a_worker_that_disagrees_on_the_optimizer_is_told_how(rig):
+    first, second = outcomes(rig.job(2), lambda kv: kv.set_optimizer(create("sgd", wd=kv.rank)))
+    assert first is None
+    assert isinstance(second, kvstore.InvalidArgumentError)
+    assert "wd=0.0" in str(second)
 
 
 @only(["async"])

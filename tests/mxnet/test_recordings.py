@@ -48,6 +48,7 @@ class Replay:
         self.rig, self.store, self.scenario = rig, store, scenario
         self.states = folder / "states"
         self.optimizer = None
+        self.devices = 0
 
     def run(self, steps):
         for number, step in enumerate(steps):
@@ -69,6 +70,8 @@ class Replay:
         if op in DATA_CALLS:
             for name in arguments.keys() & {"value", "out", "row_ids"}:
                 arguments[name] = self.arrays(arguments[name], isinstance(step["key"], list))
+            if self.store.type == "nccl" and op == "push" and not isinstance(step["key"], list):
+                arguments["value"] = self.on_the_same_devices(arguments["value"])
             getattr(self.store, op)(**arguments)
             result = arguments.get("out", arguments.get("value"))
         else:
@@ -80,6 +83,14 @@ class Replay:
         if not isinstance(spec, list):
             return self.rig.array(host_array(spec), position)
         return [self.arrays(item, False, 0 if by_key else n) for n, item in enumerate(spec)]
+
+    def on_the_same_devices(self, values):
+        """An nccl store keeps one set of devices, so those that a push leaves out add zeros."""
+        if not isinstance(values, list) or len(values) < 2 or isinstance(values[0], RowSparse):
+            return values
+        self.devices = max(self.devices, len(values))
+        zeros = np.zeros(values[0].shape, values[0].dtype)
+        return values + [self.rig.array(zeros, n) for n in range(len(values), self.devices)]
 
     def compare(self, got, expected):
         tolerance = {"rtol": self.scenario["rtol"], "atol": self.scenario["atol"]}

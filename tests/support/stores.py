@@ -1,5 +1,6 @@
 """Every store type and lane, with the arrays that suit it."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -86,6 +87,12 @@ class Rig:
 def read(array):
     """A copy on the host of any array that a rig or a store made."""
     return np.array(array.get() if hasattr(array, "get") else array)
+
+
+def overwrite(array):
+    """Fill an array with junk, as a caller that reuses it would."""
+    with nullcontext() if isinstance(array, np.ndarray) else array.device:
+        array[...] = 55
 
 
 def assert_same(got, expected):
