@@ -3,7 +3,6 @@
 import datetime
 import inspect
 import json
-import os
 import platform
 import re
 import tomllib
@@ -16,6 +15,7 @@ import psutil
 
 from benchmarks.case import Row, Verdict
 from benchmarks.suites import SUITES
+from benchmarks.task import CORES
 from benchmarks.team import MXNET_VERSION, ROOT
 
 _RESULTS = "benchmarks/results.json"
@@ -61,8 +61,8 @@ def line(row: Row) -> str:
 def save(suite: str, rows: list[Row], root: Path = ROOT) -> None:
     """Replace one suite's results, and keep the others'."""
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
-    machine = f"{cores} cores of {names[0] if names else platform.machine()}, {memory:.0f} GiB"
+    memory = psutil.virtual_memory().total / 2**30
+    machine = f"{CORES} cores of {names[0] if names else platform.machine()}, {memory:.0f} GiB"
     versions = {"python": platform.python_version(), "mxnet": MXNET_VERSION}
     versions |= {package: version(package) for package in _PACKAGES}
     # An error's text can hold paths, and the terminal has shown it.

@@ -1,9 +1,12 @@
 """What is measured: a task, and the shapes of its keys."""
 
 import math
+import os
 from dataclasses import dataclass
 
 Shape = tuple[int, ...]
+
+CORES = len(os.sched_getaffinity(0))
 
 
 def _resnet50() -> list[Shape]:

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.task import Link, Task
+from benchmarks.task import CORES, Link, Task
 
 ROOT = Path(__file__).resolve().parent.parent
 MXNET_VERSION = "1.9.1"
@@ -99,7 +99,10 @@ class Team:
         self._folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
         on_server, on_workers = self._connect(lineup.link) if lineup.link else ([], [])
         self._cleanup.callback(self._kill)
-        environment = self._start_mxnet_cluster(lineup) if lineup.mxnet_cluster else {}
+        # By default MXNet runs one operator at a time, which leaves cores idle.
+        environment = {"MXNET_CPU_WORKER_NTHREADS": str(max(1, CORES // lineup.workers))}
+        if lineup.mxnet_cluster:
+            environment |= self._start_mxnet_cluster(lineup)
         worker = [lineup.python, "-m", "benchmarks.worker"]
         workers, server_hosts = self._listen("workers"), self._listen("server")
         if lineup.server_host:

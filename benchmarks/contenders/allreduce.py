@@ -9,7 +9,7 @@ import torch
 import torch.distributed
 
 from benchmarks import reference
-from benchmarks.task import Shape, Task
+from benchmarks.task import CORES, Shape, Task
 from benchmarks.trial import Place, Trial
 
 
@@ -18,7 +18,7 @@ class AllReduce(Trial):
 
     def __init__(self, task: Task, place: Place) -> None:
         super().__init__(task, place)
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // task.workers))
+        torch.set_num_threads(max(1, CORES // task.workers))
         sizes = [math.prod(shape) for shape in task.shapes]
         self.gradients = [copies[0].view(-1) for copies in self.inputs]
         self.bucket = self.new((sum(sizes),))

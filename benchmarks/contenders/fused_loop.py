@@ -1,13 +1,12 @@
 """A bare numba loop, with no checks and no keys: sum four copies, keep the sum, write four."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
 
 from benchmarks.data import Array
-from benchmarks.task import Task
+from benchmarks.task import CORES, Task
 from benchmarks.trial import Place, Trial
 
 _BLOCK = 2048  # elements that stay in the first-level cache between the sum and the copies
@@ -36,7 +35,7 @@ def _run(pieces: list[Piece]) -> None:
 
 
 class AllCores(Trial):
-    threads = len(os.sched_getaffinity(0))
+    threads = CORES
 
     def __init__(self, task: Task, place: Place) -> None:
         super().__init__(task, place)
