@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvstore.arrays import cuda, intake
-from kvstore.arrays.dtypes import HostArray, Indices
+from kvstore.arrays.dtypes import HALVES, HostArray, Indices, widened
 from kvstore.arrays.group import Group
-from kvstore.arrays.intake import HOST, address_of
+from kvstore.arrays.intake import HOST, address_of, memory_at
 from kvstore.arrays.keys import KeySet
 from kvstore.arrays.sparse import RowGroup, Rows
 from kvstore.comm.gpus import NCCL, Gpus
@@ -41,21 +41,26 @@ class _Chunk(NamedTuple):
 
 
 class _Plan:
-    def __init__(self, keys: KeySet, team: Team) -> None:
-        padded = keys.sizes + -keys.sizes % ALIGNMENT
+    def __init__(self, keys: KeySet, team: Team, widens: bool) -> None:
+        dtypes = [spec.dtype for spec in keys.specs]
+        self.is_wide = widens and any(dtype in HALVES for dtype in dtypes)
+        on_gpus = np.array([dtype.itemsize for dtype in dtypes], np.int64)
+        self.itemsizes = np.array([widened(t).itemsize for t in dtypes]) if widens else on_gpus
+        growth = self.itemsizes // on_gpus
+        key_bytes = keys.sizes * growth
+        padded = key_bytes + -key_bytes % ALIGNMENT
         self.offsets = padded.cumsum() - padded
-        self.itemsizes = np.array([spec.dtype.itemsize for spec in keys.specs], np.int64)
         self.nbytes = int(padded.sum())
         self.chunks = []
-        ends = self.offsets + keys.sizes
+        ends = self.offsets + key_bytes
         for number, start in enumerate(range(0, self.nbytes, CHUNK_BYTES)):
             stop, root = min(start + CHUNK_BYTES, self.nbytes), number % len(team.ranks)
             firsts, lasts = self.offsets.clip(start, stop), ends.clip(start, stop)
             rows = np.flatnonzero(lasts > firsts)
             lengths = (lasts - firsts)[rows]
             sizes = zip(rows.tolist(), (lengths // self.itemsizes[rows]).tolist(), strict=True)
-            layout = team.layout([Run(keys.specs[row].dtype, size, root) for row, size in sizes])
-            pieces = rows, (firsts - self.offsets)[rows, None], firsts[rows] - start
+            layout = team.layout([Run(dtypes[row], size, root) for row, size in sizes])
+            pieces = rows, ((firsts - self.offsets) // growth)[rows, None], firsts[rows] - start
             self.chunks.append(
                 _Chunk(start, stop - start, team.ranks[root], layout, *pieces, int(lengths.sum()))
             )
@@ -66,8 +71,9 @@ class _Transfer:
 
     group: Group
 
-    def __init__(self, bridge: "HostBridge", group: Group, strategy: str) -> None:
+    def __init__(self, bridge: "HostBridge", group: Group, strategy: str, widens: bool) -> None:
         self.group, self._bridge, self._gpus = group, bridge, bridge.gpus
+        self.is_wide = False
         self._buffer: HostArray | None = None
         if group.on_host:
             return
@@ -76,15 +82,15 @@ class _Transfer:
         self._team = self._gpus.team(devices, strategy)
         self._ranks = list(dict.fromkeys(self._gpus.ranks(devices)))
         self._addresses = group.addresses[:, ~is_host]
-        if self._team not in group.keys.plans:
-            group.keys.plans[self._team] = _Plan(group.keys, self._team)
-        self._plan: _Plan = group.keys.plans[self._team]
+        if (self._team, widens) not in group.keys.plans:
+            group.keys.plans[self._team, widens] = _Plan(group.keys, self._team, widens)
+        self._plan: _Plan = group.keys.plans[self._team, widens]
+        self.is_wide = self._plan.is_wide
         self._buffer = bridge._borrow(self, self._plan.nbytes)
         self._pinned = address_of(self._buffer)
-        owners = group, self._buffer
-        addresses = np.column_stack(
-            [self._pinned + self._plan.offsets, group.addresses[:, is_host]]
-        )
+        on_host = group.addresses[:, is_host]
+        owners = group, self._buffer, self.is_wide and _widen_halves(group.keys, on_host)
+        addresses = np.column_stack([self._pinned + self._plan.offsets, on_host])
         addresses = np.ascontiguousarray(addresses)
         self.group = Group(group.keys, addresses, (HOST,) * addresses.shape[1], owners, {})
         self._gpus.follow(devices, group.streams, owners)
@@ -105,11 +111,12 @@ class _Transfer:
 class Download(_Transfer):
     """A group on its way to the host, summed over its devices.
 
-    `group` is on the host. It may have several columns, which remain to be summed.
+    `group` is on the host. It may have several columns, which remain to be summed. If `is_wide`,
+    its float16 and bfloat16 keys are in float32 there.
     """
 
-    def __init__(self, bridge: "HostBridge", group: Group, strategy: str) -> None:
-        super().__init__(bridge, group, strategy)
+    def __init__(self, bridge: "HostBridge", group: Group, strategy: str, widens: bool) -> None:
+        super().__init__(bridge, group, strategy, widens)
         self._events: list[Any] = []
         self._arrived = 0  # chunks
         if self._buffer is None:
@@ -117,7 +124,7 @@ class Download(_Transfer):
         for chunk in self._plan.chunks:
             window = chunk.root.scratch("window", chunk.nbytes)
             inputs = self._addresses[chunk.rows] + chunk.skips
-            self._team.reduce_into(chunk.layout, inputs, window + chunk.places)
+            self._team.reduce_into(chunk.layout, inputs, window + chunk.places, 1, self.is_wide)
             chunk.root.copy(self._pinned + chunk.start, window, chunk.nbytes)
             self._events.append(chunk.root.mark(fresh=True))
         self._last_marks = self._marks()
@@ -146,7 +153,7 @@ class Upload(_Transfer):
     """A group that is filled through host arrays: every column of `group`."""
 
     def __init__(self, bridge: "HostBridge", group: Group, strategy: str) -> None:
-        super().__init__(bridge, group, strategy)
+        super().__init__(bridge, group, strategy, widens=False)
         self._missing = [] if group.on_host else [chunk.payload for chunk in self._plan.chunks]
 
     def arrived(self, rows: Indices, starts: Indices, sizes: Indices) -> None:
@@ -190,9 +197,10 @@ class HostBridge:
         self._in_flight: weakref.WeakSet[_Transfer] = weakref.WeakSet()
         self._lent: list[HostArray] = []  # by the latest `copy_to_host`
 
-    def download(self, group: Group) -> Download:
+    def download(self, group: Group, widens: bool = False) -> Download:
+        """`widens`: leave sums of halves in float32, for a caller that has more to add to them."""
         with self.gpus.working():
-            return Download(self, group, _best_strategy(group))
+            return Download(self, group, _best_strategy(group), widens and len(group.devices) > 1)
 
     def upload(self, group: Group) -> Upload:
         # A broadcast alone does not repay starting NCCL.
@@ -282,6 +290,18 @@ class HostBridge:
     def _give_back(self, transfer: _Transfer, buffer: HostArray) -> None:
         self._in_flight.discard(transfer)
         self._spare[len(buffer)].append(buffer)
+
+
+def _widen_halves(keys: KeySet, addresses: Indices) -> list[HostArray]:
+    """Point the host `addresses` of half-precision keys at float32 copies, and return those."""
+    copies = []
+    for row, column in np.ndindex(addresses.shape):
+        spec = keys.specs[row]
+        if spec.dtype in HALVES and spec.size:
+            half = np.frombuffer(memory_at(addresses.item(row, column), spec.nbytes), spec.dtype)
+            copies.append(half.astype(widened(spec.dtype)))
+            addresses[row, column] = address_of(copies[-1])
+    return copies
 
 
 def _best_strategy(group: Group) -> str:

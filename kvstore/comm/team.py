@@ -120,13 +120,18 @@ class Team:
         return sums
 
     def reduce_into(
-        self, layout: Layout, inputs: Indices, targets: Indices, divisor: int = 1
+        self,
+        layout: Layout,
+        inputs: Indices,
+        targets: Indices,
+        divisor: int = 1,
+        widens: bool = False,
     ) -> None:
-        """Sum each row into one address, on its root."""
+        """Sum each row into one address on its root: in its own dtype, unless `widens`."""
         is_alone = self._communicator is None
         sums = inputs if is_alone else self.reduce(layout, inputs)[:, None]
         for root, tables in layout.by_root.items():
-            _fill(self.ranks[root], tables, sums, targets[:, None], not is_alone, divisor)
+            _fill(self.ranks[root], tables, sums, targets[:, None], not is_alone, divisor, widens)
 
     def broadcast(self, layout: Layout, values: Indices, outs: Indices) -> None:
         """Copy each of `values`, an address on its root, to its row of `outs`."""
@@ -193,11 +198,12 @@ def _fill(
     targets: Indices,
     sources_are_wide: bool = False,
     divisor: int = 1,
+    targets_are_wide: bool = False,
 ) -> None:
     """Sum rows of `sources` into every column of `targets`, with one sweep for each dtype."""
     outs = Operands.of(targets[:, 1:]) if targets.shape[1] > 1 else NOTHING
     for segments in tables:
         dtype = segments.dtype
-        places = _placed(segments, targets[:, 0], dtype)
+        places = _placed(segments, targets[:, 0], widened(dtype) if targets_are_wide else dtype)
         source_dtype = widened(dtype) if sources_are_wide else dtype
         rank.run(Sweep(places, Operands.of(sources), outs, divisor, source_dtype=source_dtype))
