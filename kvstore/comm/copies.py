@@ -37,7 +37,7 @@ class Copies:
         self._strategy = strategy
         self._arity = arity
         # Asked only of pairs that the schedule uses: a GPU can map few peers.
-        self._can_read = cache(_enable_reading)
+        self._can_read = cache(enable_reading)
         self._needs_staging = not all(
             _could_read(reader.device, sender.device) for reader in ranks for sender in ranks
         )
@@ -129,7 +129,7 @@ def _could_read(reader: int, sender: int) -> bool:
     return reader == sender or bool(cuda.cupy().cuda.runtime.deviceCanAccessPeer(reader, sender))
 
 
-def _enable_reading(reader: int, sender: int) -> bool:
+def enable_reading(reader: int, sender: int) -> bool:
     """Let one device's kernels read another's memory, if they can."""
     if reader == sender or not _could_read(reader, sender):
         return reader == sender

@@ -14,7 +14,7 @@ from kvstore.comm.copies import Copies
 from kvstore.comm.nccl import Nccl, NcclFailure
 from kvstore.comm.team import Team
 from kvstore.errors import DeviceError, WaitTimeoutError
-from kvstore.kernels.cuda import CudaBackend
+from kvstore.kernels.cuda import CudaBackend, GpuCrash, has_happened
 
 NCCL = "nccl"  # in place of a strategy
 
@@ -23,6 +23,7 @@ RANKS_PER_GPU = 1
 
 _GRACE_SECONDS = 2.0  # for queued work to finish after an error or a Ctrl-C
 _SPIN_SECONDS = 0.001
+_OWN_THREAD = "kvstore-calls"  # the one that runs a store's asynchronous calls
 
 
 class Gpus:
@@ -34,8 +35,13 @@ class Gpus:
         self._ranks: dict[tuple[int, int], CudaBackend] = {}
         self.nccls: dict[object, Nccl] = {}  # these are checked, aborted and closed from here
         self._teams: dict[tuple[tuple[int, ...], str, int], Team] = {}
+        self._has_moved_thread = False
 
     def rank(self, device: int, nth: int = 0) -> CudaBackend:
+        if not self._has_moved_thread and threading.current_thread().name.startswith(_OWN_THREAD):
+            # A thread starts on GPU 0, and going back there would make a context on that GPU.
+            cuda.cupy().cuda.Device(device).use()
+            self._has_moved_thread = True
         if (device, nth) not in self._ranks:
             self._ranks[device, nth] = CudaBackend(device, self.wait)
         return self._ranks[device, nth]
@@ -80,7 +86,7 @@ class Gpus:
         pending = list(events)
 
         def is_done() -> bool:
-            while pending and pending[-1].done:
+            while pending and has_happened(pending[-1]):
                 pending.pop()
             return not pending
 
@@ -142,7 +148,7 @@ class Gpus:
             if not any(nccl.has_failed_in_flight for nccl in connected):
                 is_idle = not isinstance(error, WaitTimeoutError) and self._drains()
         finally:  # a second Ctrl-C ends the grace
-            if connected and not is_idle:
+            if isinstance(error, GpuCrash) or (connected and not is_idle):
                 self.failure = f"{type(error).__name__}: {error}"
             if not is_idle or isinstance(error, NcclFailure):
                 for nccl in connected:
@@ -154,11 +160,11 @@ class Gpus:
         deadline = time.monotonic() + _GRACE_SECONDS
         busy = [rank for rank in self._ranks.values() if rank.is_busy]
         try:
-            while busy := [rank for rank in busy if not rank.stream.done]:
+            while busy := [rank for rank in busy if not rank.is_idle()]:
                 if time.monotonic() > deadline:
                     return False
                 time.sleep(0.001)
-        except cuda.cupy().cuda.runtime.CUDARuntimeError:
+        except GpuCrash:
             return False
         self.finish()
         return True

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from kvstore.arrays import cuda
 from kvstore.arrays.dtypes import BY_NAME, DType, HostArray, Indices, widened
 from kvstore.arrays.intake import Array, address_of
+from kvstore.errors import DeviceError
 from kvstore.kernels import cuda_source
 from kvstore.kernels.cuda_source import TILE, WARP, WARPS_PER_BLOCK, Arguments, Variant
 from kvstore.kernels.sweep import SIZE, Sweep
 
+_NOT_READY = 600  # cudaErrorNotReady
 _WORD = 8
 _FEWEST_WORDS = 1 << 15
 _MOST_WORDS_IN_FLIGHT = 1 << 22
@@ -69,6 +71,25 @@ def pinned_bytes(nbytes: int) -> HostArray:
     """Page-locked host memory, which every GPU's copies and kernels can reach."""
     memory: HostArray = importlib.import_module("cupyx").empty_pinned(max(nbytes, 1), np.uint8)
     return memory
+
+
+def has_happened(event: Any) -> bool:
+    runtime = cuda.cupy().cuda.runtime
+    return _is_success(runtime, runtime.eventQuery(event.ptr), "a GPU")
+
+
+def _is_success(runtime: Any, status: int, subject: str) -> bool:
+    """CuPy's own `done` takes a crashed GPU for a busy one."""
+    if status not in (0, _NOT_READY):
+        raise GpuCrash(
+            f"{subject} has failed: {runtime.CUDARuntimeError(status)}. Any kernel of this process "
+            "may be the cause; CUDA_LAUNCH_BLOCKING=1 shows which"
+        )
+    return status == 0
+
+
+class GpuCrash(DeviceError):
+    """CUDA can do no more work on that GPU in this process."""
 
 
 class CudaBackend:
@@ -184,14 +205,22 @@ class CudaBackend:
     def follow(self, stream: Any) -> None:
         """Put later work after all that is now on another stream of this GPU."""
         self.is_busy = True
-        with self._cupy.cuda.Device(self.device):
+        api = self._cupy.cuda
+        if stream.ptr == api.runtime.streamPerThread:
+            # In this thread it may be another stream. The legacy one waits for every thread's.
+            stream = api.Stream.null
+        with api.Device(self.device):
             self._callers_event.record(stream)
             self.stream.wait_event(self._callers_event)
+
+    def is_idle(self) -> bool:
+        runtime = self._cupy.cuda.runtime
+        return _is_success(runtime, runtime.streamQuery(self.stream.ptr), f"GPU {self.device}")
 
     def synchronize(self) -> None:
         if self.is_busy:
             with self._cupy.cuda.Device(self.device):
-                self._wait(lambda: self.stream.done)
+                self._wait(self.is_idle)
             self.is_busy, self._words_used = False, 0
             self._held.clear()
 

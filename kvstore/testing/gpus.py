@@ -67,6 +67,10 @@ class FakeGpus(tuple[FakeGpu, ...]):
         """Make the next NCCL launch stay unfinished until its communicators are aborted."""
         self._machine.stall_next_launch = True
 
+    def crash(self, device: int) -> None:
+        """Make every query of this device's streams and events report an illegal address."""
+        self._machine.crashed.add(device)
+
     @contextmanager
     def steady_state(self, syncs_per_stream: int = 1) -> Iterator[Counters]:
         """Reset the counters, and assert that the block behaves like a warmed-up step.

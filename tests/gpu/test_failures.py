@@ -72,6 +72,17 @@ def test_a_hang_ends_and_its_garbage_is_never_read(fake_gpus, create, cause, tmp
             later()
 
 
+@pytest.mark.parametrize("kind", ["nccl", "device", "local", "dist_sync"])
+def test_a_crashed_gpu_is_an_error_and_not_a_wait(fake_gpus, make_job, kind):
+    (store,) = make_job(1, int(kind == "dist_sync"), kind)
+    trained(store, fake_gpus)
+    fake_gpus.crash(0)
+    with pytest.raises(DeviceError, match="has failed: cudaErrorIllegalAddress"):
+        store.push("w", gradients(fake_gpus))
+    with pytest.raises(DeviceError, match="IllegalAddress"):
+        store.pull("w", gradients(fake_gpus))
+
+
 def test_ctrl_c_inside_an_nccl_group_waits_for_its_end(fake_gpus, create, monkeypatch):
     store, reduce = trained(create("nccl"), fake_gpus), NcclCommunicator.reduce
 

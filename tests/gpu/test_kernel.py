@@ -31,6 +31,7 @@ from kvstore.table import VALUE, Table
 
 OPTIMIZERS = sorted(name for name, kind in _KINDS.items() if kind.__module__.startswith("kvstore."))
 SIZES = [1, 3, 0, 4, 130, 512, 513, 4096 + 7, 2048]
+CUPY_OPTIONS = ["--std=c++17", "-ftz=true", "--device-as-default-execution-space"]
 
 
 def configured(name, **settings):
@@ -64,7 +65,7 @@ def test_nvrtc_compiles_every_formula_for_every_dtype():
     for variant in all_variants():
         program = nvrtc.createProgram(cuda_source.source(variant), "sweep.cu", [], [])
         try:
-            nvrtc.compileProgram(program, ["-arch=sm_90", "-ftz=true", *cuda_source.OPTIONS])
+            nvrtc.compileProgram(program, ["-arch=sm_90", *CUPY_OPTIONS, *cuda_source.OPTIONS])
         except nvrtc.NVRTCError:
             pytest.fail(nvrtc.getProgramLog(program))
         assert cuda_source.NAME.encode() in nvrtc.getCUBIN(program)

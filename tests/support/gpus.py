@@ -3,6 +3,7 @@
 import functools
 import os
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -49,6 +50,14 @@ class Cards:
 
     def spread(self, hosts):
         return [self.array(host, position) for position, host in enumerate(hosts)]
+
+
+def real_cards():
+    """Real GPUs in place of the four of the `fake_gpus` fixture, or None if there are none."""
+    if not real_gpus():
+        return None
+    cards = Cards(real_gpus())
+    return [SimpleNamespace(array=functools.partial(cards.array, position=n)) for n in range(4)]
 
 
 def nccl_ranks_can_share_a_gpu():

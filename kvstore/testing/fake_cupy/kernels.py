@@ -70,6 +70,9 @@ class Launch:
         if address % dtype.alignment:
             raise GpuMisuse(f"{stamp} uses {dtype} at the misaligned address {address:#x}")
         span.touch(self._work, writes)
+        if there is not None and there != here:
+            link = (here, there) if writes else (there, here)
+            machine.counters.peer_bytes[link] += span.stop - span.start
         if writes:
             span.allocation.written_at = next(machine.ticks)
         return span.data.view(dtype)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 from kvstore.errors import UnavailableError
 from kvstore.testing.fake_cupy.memory import AddressSpace, Allocation, Span, poisoned
@@ -17,6 +18,7 @@ from kvstore.testing.fake_cupy.ordering import Clock, GpuMisuse, Queue, Stamp, W
 
 _running: list["Machine"] = []
 _stream_pointers = itertools.count(0x1000, 0x10)
+_NOT_READY, _ILLEGAL_ADDRESS = 600, 700
 
 
 def active() -> "Machine":
@@ -33,6 +35,9 @@ class Counters:
     nccl_groups: int = 0
     nccl_calls: Counter[str] = field(default_factory=Counter)  # By name, once for each rank.
     syncs: Counter[str] = field(default_factory=Counter)  # By stream.
+    devices: set[int] = field(default_factory=set)  # Made current, which gives each a context.
+    # What raw kernels and `memcpyAsync` have moved, by sending and receiving GPU.
+    peer_bytes: Counter[tuple[int, int]] = field(default_factory=Counter)
 
 
 @dataclass
@@ -47,6 +52,7 @@ class ThreadState(threading.local):
         self.device = 0
         self.outer_devices: list[int] = []
         self.streams: dict[int, list[Any]] = {}  # For each device, a stack.
+        self.own_streams: dict[int, int] = {}  # The per-thread default stream of each device.
         self.group: Any = None
         self.collecting_garbage = False
 
@@ -68,6 +74,8 @@ class Machine:
             Queue(device, f"the default stream of GPU {device}", True) for device in range(devices)
         ]
         self.queues: dict[int, Queue] = {}
+        self.events: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.crashed: set[int] = set()
         # What the host has waited for. Threads share it, since their own locks cannot be seen.
         self.host: Clock = {}
         # Finalizers can run in the middle of anything, so they only leave a note here.
@@ -126,16 +134,24 @@ class Machine:
             self.misuses.append(GpuMisuse(f"{what} inside an open NCCL group"))
         self.released.append(action)
 
-    def new_stream(self, blocking: bool) -> int:
-        pointer, device = next(_stream_pointers), self.thread.device
+    def new_stream(self, blocking: bool, device: int) -> int:
+        pointer = next(_stream_pointers)
         name = f"stream {len(self.queues) + 1} of GPU {device}"
         self.queues[pointer] = Queue(device, name, blocking)
         return pointer
 
     def queue(self, pointer: int, device: int | None = None) -> Queue:
-        """The queue of a stream pointer. 0 and 1 mean the default stream of `device`."""
+        """The queue of a stream pointer. 0 and 1 mean the default stream of `device`.
+
+        2 means the calling thread's own default stream there.
+        """
+        device = self.thread.device if device is None else device
         if pointer in (0, 1):
-            return self.default_queues[self.thread.device if device is None else device]
+            return self.default_queues[device]
+        if pointer == 2:
+            if device not in self.thread.own_streams:
+                self.thread.own_streams[device] = self.new_stream(True, device)
+            pointer = self.thread.own_streams[device]
         if pointer not in self.queues:
             raise GpuMisuse(f"{pointer:#x} is not a stream of this fake_gpus block")
         return self.queues[pointer]
@@ -204,7 +220,13 @@ class Machine:
     def synchronize(self, queue: Queue) -> None:
         self.wait(queue, self.position(queue))
 
-    def poll(self, queue: Queue, clock: Clock) -> bool:
+    def status(self, queue: Queue, clock: Clock) -> int:
+        """What CUDA answers when asked whether `clock`, a position of `queue`, has run."""
+        if queue.device in self.crashed:
+            return _ILLEGAL_ADDRESS
+        return 0 if self._poll(queue, clock) else _NOT_READY
+
+    def _poll(self, queue: Queue, clock: Clock) -> bool:
         """Whether `clock` has run. Work is never finished the first time that it is asked."""
         if join(self.host, clock) is self.host:
             return True

@@ -13,12 +13,15 @@ memcpyHostToDevice = 1
 memcpyDeviceToHost = 2
 memcpyDeviceToDevice = 3
 memcpyDefault = 4
+streamPerThread = 2
 
 _ERRORS = {
     1: "cudaErrorInvalidValue: invalid argument",
     101: "cudaErrorInvalidDevice: invalid device ordinal",
     217: "cudaErrorPeerAccessUnsupported: peer access is not supported between these two devices",
     400: "cudaErrorInvalidResourceHandle: invalid resource handle",
+    600: "cudaErrorNotReady: device not ready",
+    700: "cudaErrorIllegalAddress: an illegal memory access was encountered",
     704: "cudaErrorPeerAccessAlreadyEnabled: peer access is already enabled",
     712: "cudaErrorHostMemoryAlreadyRegistered: "
     "part or all of the requested memory range is already mapped",
@@ -43,12 +46,26 @@ def getDeviceCount() -> int:
     return active().devices
 
 
+def getDeviceProperties(device: int) -> dict[str, object]:
+    _known(device)
+    return {"name": b"Fake GPU", "totalGlobalMem": 16 << 30}
+
+
+def driverGetVersion() -> int:
+    return 12080
+
+
+def runtimeGetVersion() -> int:
+    return 12080
+
+
 def getDevice() -> int:
     return active().thread.device
 
 
 def setDevice(device: int) -> None:
     active().thread.device = _known(device)
+    active().counters.devices.add(getDevice())
 
 
 def deviceSynchronize() -> None:
@@ -57,6 +74,22 @@ def deviceSynchronize() -> None:
         for queue in [*machine.default_queues, *machine.queues.values()]:
             if queue.device == machine.thread.device:
                 machine.synchronize(queue)
+
+
+def streamQuery(stream: int) -> int:
+    """A status, not an error: 0 if the stream is idle."""
+    require_pointers(stream)
+    machine = active()
+    with machine.call("a sync"):
+        queue = machine.queue(stream)
+        return machine.status(queue, machine.position(queue))
+
+
+def eventQuery(event: int) -> int:
+    require_pointers(event)
+    machine = active()
+    with machine.call("a sync"):
+        return machine.status(*machine.events[event].recorded())
 
 
 def deviceCanAccessPeer(device: int, peerDevice: int) -> int:
@@ -86,7 +119,8 @@ def memcpyAsync(dst: int, src: int, size: int, kind: int, stream: int) -> None:
         queue = machine.queue(stream)
         if size == 0:
             return
-        from_device, to_device = (_device_of(machine, end) is not None for end in (src, dst))
+        sender, receiver = _device_of(machine, src), _device_of(machine, dst)
+        from_device, to_device = sender is not None, receiver is not None
         if kind not in (memcpyDefault, 2 * from_device + to_device):
             raise GpuMisuse(f"memcpyAsync of kind {kind} was given other (or freed) memory")
         reads, writes = (
@@ -98,6 +132,8 @@ def memcpyAsync(dst: int, src: int, size: int, kind: int, stream: int) -> None:
         source = reads[0].data if reads else bytes_at(src, size).copy()
         target = writes[0].data if writes else bytes_at(dst, size)
         machine.counters.copies += 1
+        if sender is not None and receiver is not None and sender != receiver:
+            machine.counters.peer_bytes[sender, receiver] += size
         machine.submit(queue, "memcpyAsync", lambda: np.copyto(target, source), reads, writes)
         if not writes:
             machine.synchronize(queue)

@@ -49,6 +49,8 @@ class Event:
         self._machine = active()
         self._device = runtime.getDevice()
         self._record: tuple[Queue, Clock] | None = None
+        self.ptr = id(self)
+        self._machine.events[self.ptr] = self
 
     def record(self, stream: "Stream | None" = None) -> None:
         machine = active()
@@ -61,14 +63,13 @@ class Event:
 
     def synchronize(self) -> None:
         with self._machine.call("a sync"):
-            self._machine.wait(*self._recorded())
+            self._machine.wait(*self.recorded())
 
     @property
     def done(self) -> bool:
-        with self._machine.call("a sync"):
-            return self._machine.poll(*self._recorded())
+        return runtime.eventQuery(self.ptr) == 0
 
-    def _recorded(self) -> tuple[Queue, Clock]:
+    def recorded(self) -> tuple[Queue, Clock]:
         if self._record is None:
             raise GpuMisuse("a wait on an event that was never recorded waits for nothing")
         return self._record
@@ -78,6 +79,7 @@ class Stream:
     """The null stream has no device: it means the default stream of whichever is current."""
 
     null: ClassVar["Stream"]
+    ptds: ClassVar["Stream"]
 
     def __init__(
         self,
@@ -86,14 +88,13 @@ class Stream:
         ptds: bool = False,
         priority: int | None = None,
     ) -> None:
-        if ptds:
-            raise NotImplementedError("fake GPUs have no per-thread default stream")
-        self.ptr, self.device_id, self.is_non_blocking = 0, -1, non_blocking
-        self._owner = None if null else active()
+        self.ptr = runtime.streamPerThread if ptds and not null else 0
+        self.device_id, self.is_non_blocking = -1, non_blocking
+        self._owner = None if null or ptds else active()
         if self._owner:
-            with self._owner.call():
-                self.ptr = self._owner.new_stream(blocking=not non_blocking)
             self.device_id = runtime.getDevice()
+            with self._owner.call():
+                self.ptr = self._owner.new_stream(not non_blocking, self.device_id)
 
     @property
     def _machine(self) -> Machine:
@@ -129,10 +130,8 @@ class Stream:
 
     @property
     def done(self) -> bool:
-        machine = self._machine
-        with machine.call("a sync"):
-            queue = machine.queue(self.ptr)
-            return machine.poll(queue, machine.position(queue))
+        """As in CuPy, this is False for ever on a device that has crashed."""
+        return runtime.streamQuery(self.ptr) == 0
 
     def synchronize(self) -> None:
         machine = self._machine
@@ -148,10 +147,11 @@ class Stream:
         machine = active()
         with machine.call("an event wait"):
             queue = machine.queue(self.ptr)
-            queue.tail = join(machine.position(queue), event._recorded()[1])
+            queue.tail = join(machine.position(queue), event.recorded()[1])
 
 
 Stream.null = Stream(null=True)
+Stream.ptds = Stream(ptds=True)
 
 
 def get_current_stream(device_id: int = -1) -> Stream:
