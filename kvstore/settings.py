@@ -1,6 +1,5 @@
 """The settings of a store: keywords first, then `KVSTORE_*` environment variables."""
 
-import dataclasses
 import math
 import operator
 import os
@@ -74,6 +73,11 @@ def _text(value: Any) -> str:
     return str(value).strip()
 
 
+def _file(value: Any) -> Path:
+    """Absolute, so that it stays the same file if the working folder changes."""
+    return Path(value).expanduser().absolute()
+
+
 def _setting(default: Any, parse: Callable[[Any], Any], *, secret: bool = False) -> Any:
     return field(default=default, metadata={"parse": parse}, repr=not secret)
 
@@ -95,22 +99,24 @@ class Settings:
     transport: str = _setting("auto", one_of("auto", "grpc", "tcp", "shm"))
     staleness: int | None = _setting(None, _integer(0))
     min_workers: int | None = _setting(None, _integer(1))
+    timeline: Path | None = _setting(None, _file)
 
     @classmethod
     def read(cls, keywords: Mapping[str, Any]) -> "Settings":
         """Check `keywords`, and fill in what they leave out from the environment."""
-        parsers = {item.name: item.metadata["parse"] for item in dataclasses.fields(cls)}
-        for name in keywords.keys() - parsers.keys():
-            raise InvalidArgumentError(f"unknown setting {name!r}; valid: {', '.join(parsers)}")
-        values = {}
-        for name, parse in parsers.items():
-            source, value = name, keywords.get(name)
-            if value is None:
-                source = f"KVSTORE_{name.upper()}"
-                value = os.environ.get(source, "").strip() or None
-            if value is not None:
-                try:
-                    values[name] = parse(value)
-                except (TypeError, ValueError) as error:
-                    raise InvalidArgumentError(f"{source}: {error}") from None
-        return cls(**values)
+        names = cls.__dataclass_fields__
+        for name in keywords.keys() - names.keys():
+            raise InvalidArgumentError(f"unknown setting {name!r}; valid: {', '.join(names)}")
+        return cls(**{name: cls.read_one(name, keywords.get(name)) for name in names})
+
+    @classmethod
+    def read_one(cls, name: str, value: Any = None) -> Any:
+        """`value`, checked; or if it is None, the environment's; or else the default."""
+        source, setting = name, cls.__dataclass_fields__[name]
+        if value is None:
+            source = f"KVSTORE_{name.upper()}"
+            value = os.environ.get(source, "").strip() or None
+        try:
+            return setting.default if value is None else setting.metadata["parse"](value)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"{source}: {error}") from None

@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import logging
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,9 +12,12 @@ from importlib.metadata import version
 from kvstore.errors import KVStoreError
 
 _COMMANDS = {
-    "serve": "run a parameter server",
-    "launch": "run a job's workers and servers on this host",
-    "certs": "make the TLS certificates for a small cluster",
+    "serve": ("serve", "run a parameter server"),
+    "launch": ("launch", "run a job's workers and servers on this host"),
+    "certs": ("certs", "make the TLS certificates for a small cluster"),
+    "status": ("observe.status", "show jobs, their workers, and who is being waited for"),
+    "doctor": ("observe.doctor", "check this host and its servers, and suggest remedies"),
+    "bench": ("observe.bench", "measure pushpull on your own workers and servers"),
 }
 
 
@@ -23,17 +28,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=version("kvstore-ps"))
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     try:
-        for name, summary in _COMMANDS.items():
+        for name, (module_name, summary) in _COMMANDS.items():
             command = commands.add_parser(name, help=summary, description=summary)
             # Only the chosen one is imported: `launch` should not wait for the server's kernels.
             if words[:1] == [name]:
-                module = importlib.import_module(f"kvstore_server.{name}")
+                module = importlib.import_module(f"kvstore_server.{module_name}")
                 module.add_arguments(command)
+                command.add_argument("-v", "--verbose", action="store_true", help="log more")
                 command.set_defaults(run=module.run)
         args = parser.parse_args(words)
+        logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+        logging.getLogger("kvstore").setLevel(logging.INFO if args.verbose else logging.WARNING)
         return int(args.run(args))
     except KVStoreError as error:
         print(f"kvstore {words[0]}: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # as from `| head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

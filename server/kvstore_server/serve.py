@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import ipaddress
-import logging
 import os
 import re
 import signal
@@ -13,9 +12,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from kvstore.errors import InvalidArgumentError
-from kvstore.settings import Address
+from kvstore.settings import Address, Settings
 from kvstore.wire import tokens
 from kvstore.wire.hosts import resolve
+from kvstore_server.observe.text import read_size
 from kvstore_server.server import Server, ServerOptions
 from kvstore_server.snapshots import Schedule
 
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODULE",
         help="import this module, which registers optimizers",
     )
-    add("--max-memory", type=_size, metavar="SIZE", help="such as 8G (default: the host's memory)")
+    add("--max-memory", type=read_size, metavar="SIZE", help="such as 8G (default: all there is)")
     add("--checkpoint-dir", type=Path, metavar="DIR", help="save jobs here, and restore them")
     add(
         "--checkpoint-every",
@@ -48,13 +48,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--checkpoint-keep", type=int, default=3, metavar="N", help="default: %(default)s")
     add("--attached", action="store_true", help="exit once stdin has ended and no worker is left")
-    add("-v", "--verbose", action="store_true", help="log workers as they come and go")
+    add("--metrics-port", type=_port, metavar="PORT", help="serve Prometheus metrics (default: no)")
+    add("--metrics-host", metavar="HOST", help="they need no token (default: 127.0.0.1)")
+    add("--timeline", metavar="FILE", help="add to this Perfetto trace (default: KVSTORE_TIMELINE)")
 
 
 def run(args: argparse.Namespace) -> int:
-    logging.basicConfig(
-        level=logging.INFO if args.verbose else logging.WARNING, format="%(name)s: %(message)s"
-    )
     host = args.host.strip("[] ").lower()
     _check_options(args, host)
     _import_optimizers(args.optimizer_module)
@@ -71,8 +70,11 @@ def run(args: argparse.Namespace) -> int:
         checkpoint_dir=args.checkpoint_dir,
         checkpoint_every=args.checkpoint_every or Schedule(seconds=600),
         checkpoint_keep=args.checkpoint_keep,
+        timeline=Settings.read_one("timeline", args.timeline),
     )
     server = Server(options)
+    if args.metrics_port is not None:
+        _serve_metrics(args, server)
     with ExitStack() as stack:
         if not given_token:
             path = tokens.publish_token(server.port, options.token)
@@ -82,6 +84,7 @@ def run(args: argparse.Namespace) -> int:
             signal.signal(number, lambda *_: server.stop())
         if args.attached:
             threading.Thread(target=_stop_with_stdin, args=(server,), daemon=True).start()
+        server.start()  # only now, so that whoever gets an answer can find the token
         print(f"kvstore server listening on {Address(host, server.port)}", flush=True)
         server.run()
     return 0
@@ -95,6 +98,7 @@ def _check_options(args: argparse.Namespace, host: str) -> None:
         (args.tls and args.no_tls, "--tls and --no-tls contradict each other"),
         (args.require_client_certificate and not args.tls, "client certificates need --tls"),
         (args.checkpoint_every and not args.checkpoint_dir, "--checkpoint-every needs a folder"),
+        (args.metrics_host and args.metrics_port is None, "--metrics-host needs --metrics-port"),
         (args.checkpoint_keep < 1, "--checkpoint-keep must be at least 1"),
         (
             is_exposed and not (args.tls or args.no_tls),
@@ -103,6 +107,14 @@ def _check_options(args: argparse.Namespace, host: str) -> None:
     ):
         if is_wrong:
             raise InvalidArgumentError(problem)
+
+
+def _serve_metrics(args: argparse.Namespace, server: Server) -> None:
+    from kvstore_server.observe import metrics
+
+    host = (args.metrics_host or "").strip("[] ").lower() or "127.0.0.1"
+    address = metrics.serve(Address(host, args.metrics_port), server.status)
+    print(f"metrics are at http://{address}/metrics", file=sys.stderr)
 
 
 def _import_optimizers(modules: list[str]) -> None:
@@ -140,13 +152,6 @@ def _port(text: str) -> int:
     if not text.strip().isdecimal() or int(text) > 65535:
         raise argparse.ArgumentTypeError(f"expected 0 to 65535, got {text!r}")
     return int(text)
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?\s*", text.lower())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"expected a size such as 512M or 8G, got {text!r}")
-    return int(float(match[1]) * 2 ** (10 * " kmgt".index(match[2] or " ")))
 
 
 def _schedule(text: str) -> Schedule:

@@ -16,6 +16,7 @@ from kvstore.wire import tls
 from kvstore_server.jobs import Jobs
 from kvstore_server.listeners import Listeners
 from kvstore_server.loop import Loop
+from kvstore_server.observe import sources
 from kvstore_server.service import Service
 from kvstore_server.shard import Budget
 from kvstore_server.snapshots import Schedule, Snapshots
@@ -34,10 +35,11 @@ class ServerOptions:
     checkpoint_dir: Path | None
     checkpoint_every: Schedule
     checkpoint_keep: int
+    timeline: Path | None
 
 
 class Server:
-    """Listening once constructed. `run` serves on the main thread, until `stop`."""
+    """Bound once constructed, and open from `start`. `run` serves on this thread, until `stop`."""
 
     def __init__(self, options: ServerOptions) -> None:
         self._loop = loop = Loop()
@@ -48,7 +50,12 @@ class Server:
             welcome.recoverable = True
             welcome.checkpoint_steps, welcome.checkpoint_seconds = options.checkpoint_every
         memory = options.max_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._jobs = Jobs(loop, Budget(memory), self._snapshots)
+        if options.timeline is None:
+            self._jobs = Jobs(loop, Budget(memory), self._snapshots)
+        else:
+            from kvstore_server.observe.recording import RecordedJobs
+
+            self._jobs = RecordedJobs(options.timeline, loop, Budget(memory), self._snapshots)
         self._service = Service(loop, self._jobs, options.token, welcome)
         self.port = self._bind(options)
 
@@ -63,7 +70,11 @@ class Server:
         welcome.unix_socket = listeners.unix_name
 
         self._jobs.restore_all()
-        listeners.start()
+        self._listeners, self._host = listeners, options.host
+
+    def start(self) -> None:
+        sources.offer(Address(self._host, self.port), self.status)
+        self._listeners.start()
         self._service.server.start()
         gc.freeze()  # numba's many objects would make every full collection a long pause
 
@@ -78,6 +89,10 @@ class Server:
             self._loop.refuse_calls()
             self._jobs.close()
             self._service.server.stop(0.2).wait()
+
+    def status(self) -> pb.ServerStatus:
+        """For any thread but the one in `run`. Raises TimeoutError if that one is too busy."""
+        return self._loop.call(self._jobs.status).result(sources.ANSWER_SECONDS)
 
     def stop(self) -> None:
         """Save what is to be saved, and make `run` return."""

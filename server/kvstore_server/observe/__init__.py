@@ -1,0 +1,1 @@
+"""Seeing inside servers and jobs: `status`, `doctor`, `bench`, metrics and the timeline."""
