@@ -1,6 +1,7 @@
 """Reused memory for payloads: private to this process, or shared with servers on this host."""
 
 import fcntl
+import math
 import mmap
 import os
 import threading
@@ -98,12 +99,24 @@ class SharedHeap(SharedMemory):
         fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         super().__init__(self.descriptor)
         self._owner = os.getpid()
+        self._is_abandoned = False
         self._lock = threading.Lock()
         self._used = 0
         self._free: defaultdict[int, list[int]] = defaultdict(list)
 
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> HostArray:
+        """An array for the caller, whose memory is released with it and its last view."""
+        return self._allocate(math.prod(shape), dtype, is_payload=False).reshape(shape)
+
     def array(self, count: int, dtype: DType = _BYTE) -> HostArray:
-        """A flat array, whose memory is released with it and its last view."""
+        """Room for payloads, released in the same way until `abandon`."""
+        return self._allocate(count, dtype, is_payload=True)
+
+    def abandon(self) -> None:
+        """Release no more payloads: a server may yet read a push from them."""
+        self._is_abandoned = True
+
+    def _allocate(self, count: int, dtype: DType, is_payload: bool) -> HostArray:
         size = _size_class(count * dtype.itemsize)
         with self._lock:
             if self._free[size]:
@@ -113,14 +126,11 @@ class SharedHeap(SharedMemory):
             else:
                 raise MemoryError(f"no room for {size} more bytes of shared memory")
         array = np.frombuffer(self._mapping, dtype, count, offset)
-        weakref.finalize(array, self._release, offset, size).atexit = False
+        weakref.finalize(array, self._release, offset, size, is_payload).atexit = False
         return array
 
-    def abandon(self) -> None:
-        """Release no more pages: a server may yet read a push from them."""
-        self._owner = 0
-
-    def _release(self, offset: int, size: int) -> None:
-        if os.getpid() == self._owner:  # a forked child must not free its parent's pages
+    def _release(self, offset: int, size: int, is_payload: bool) -> None:
+        # A forked child must not free its parent's pages.
+        if os.getpid() == self._owner and not (is_payload and self._is_abandoned):
             self._mapping.madvise(mmap.MADV_REMOVE, offset, size)
             self._free[size].append(offset)

@@ -37,16 +37,18 @@ def element_dtype(encoding: int, dtype: DType) -> DType:
 def fits(encoding: int, count: int, nbytes: int) -> bool:
     """Whether `count` elements in one of the CODED encodings can take `nbytes`."""
     if encoding == pb.NONZERO:
-        return nbytes % 8 == 0 and nbytes <= 8 * count
+        return nbytes % 8 == 0 and nbytes < 4 * count
     return nbytes == -(-count // (4 if encoding == pb.TWO_BIT else 8))
 
 
-def encode(encoding: int, values: HostArray) -> HostArray:
-    """Bytes for float32 values that `kvstore.compression` has already chosen."""
-    if encoding == pb.ONE_BIT:
-        return np.packbits(values > 0, bitorder="little")
+def encode(encoding: int, values: HostArray) -> HostArray | None:
+    """Bytes for float32 values that `kvstore.compression` has chosen, or None to send them raw."""
+    if encoding == pb.ONE_BIT:  # which has no room for a NaN
+        return None if np.isnan(values.max()) else np.packbits(values > 0, bitorder="little")
     if encoding == pb.NONZERO:
         positions = np.flatnonzero(values != 0)
+        if not fits(encoding, len(values), 8 * len(positions)):
+            return None
         return np.concatenate(
             [positions.astype(np.uint32), values[positions].view(np.uint32)]
         ).view(np.uint8)
@@ -56,16 +58,23 @@ def encode(encoding: int, values: HostArray) -> HostArray:
     return (codes * np.uint32(0x01041040) >> 24).astype(np.uint8)
 
 
+def read_nonzero(payload: memoryview, count: int) -> tuple[HostArray, HostArray]:
+    """The checked positions of a NONZERO payload, and their values."""
+    positions, values = np.split(np.frombuffer(payload, np.uint32), 2)
+    positions = positions.copy()  # which the worker cannot change between the check and the use
+    if positions.size and positions.max() >= count:
+        raise ProtocolError(f"position {positions.max()} is outside {count} elements")
+    return positions, values.view(np.float32)
+
+
 def decode(encoding: int, payload: memoryview, count: int, threshold: float, pool: Pool) -> Buffer:
     """`count` float32 values, from a payload whose size `fits`."""
     buffer = pool.take(4 * (count + 8))
     values, codes = np.frombuffer(buffer.memory, np.float32), np.frombuffer(payload, np.uint8)
     if encoding == pb.NONZERO:
-        positions, nonzero = np.split(codes.view(np.uint32).copy(), 2)
-        if positions.size and positions.max() >= count:
-            raise ProtocolError(f"position {positions.max()} is outside {count} elements")
+        positions, nonzero = read_nonzero(payload, count)
         values[:] = 0
-        values[positions] = nonzero.view(np.float32)
+        values[positions] = nonzero
     elif encoding == pb.TWO_BIT:
         levels = np.array([0, threshold, -threshold, np.nan], np.float32)
         _look_up(levels[_BYTE_VALUES >> 2 * np.arange(4) & 3], codes, values)

@@ -33,6 +33,7 @@ class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     INQUIRE: _ClassVar[Kind]
     GOODBYE: _ClassVar[Kind]
     FLUSH: _ClassVar[Kind]
+    DISCARD: _ClassVar[Kind]
 
 class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -79,6 +80,7 @@ RESTORE: Kind
 INQUIRE: Kind
 GOODBYE: Kind
 FLUSH: Kind
+DISCARD: Kind
 FLOAT32: DType
 FLOAT64: DType
 FLOAT16: DType
@@ -152,7 +154,7 @@ class Welcome(_message.Message):
     def __init__(self, session: _Optional[bytes] = ..., server_instance: _Optional[int] = ..., lane_port: _Optional[int] = ..., unix_socket: _Optional[str] = ..., recoverable: bool = ..., checkpoint_steps: _Optional[int] = ..., checkpoint_seconds: _Optional[float] = ..., saved_steps: _Optional[_Iterable[int]] = ..., changes: _Optional[int] = ..., run: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("payload", "payload_size", "id", "acknowledged", "kind", "parts", "arrays", "step", "learning_rate", "encoding", "threshold", "transaction", "row_count", "payload_offsets", "reply_offsets", "array", "keys", "wait", "dry_run", "optimizer", "generation", "peer", "writes", "relayed", "log", "norms", "period", "leaving", "error", "window_full")
+    __slots__ = ("payload", "payload_size", "id", "acknowledged", "kind", "parts", "arrays", "step", "learning_rate", "encoding", "threshold", "transaction", "row_count", "payload_offsets", "reply_offsets", "array", "keys", "wait", "dry_run", "optimizer", "generation", "peer", "writes", "relayed", "log", "norms", "period", "leaving", "error", "window_full", "planned_bytes")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -183,6 +185,7 @@ class Request(_message.Message):
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FULL_FIELD_NUMBER: _ClassVar[int]
+    PLANNED_BYTES_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     payload_size: int
     id: int
@@ -213,10 +216,11 @@ class Request(_message.Message):
     leaving: bool
     error: Error
     window_full: bool
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., id: _Optional[int] = ..., acknowledged: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., parts: _Optional[bytes] = ..., arrays: _Optional[int] = ..., step: _Optional[int] = ..., learning_rate: _Optional[float] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., threshold: _Optional[float] = ..., transaction: _Optional[int] = ..., row_count: _Optional[int] = ..., payload_offsets: _Optional[bytes] = ..., reply_offsets: _Optional[bytes] = ..., array: _Optional[str] = ..., keys: _Optional[_Iterable[_Union[Key, _Mapping]]] = ..., wait: bool = ..., dry_run: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., generation: _Optional[int] = ..., peer: _Optional[int] = ..., writes: bool = ..., relayed: _Optional[int] = ..., log: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ..., norms: _Optional[_Iterable[_Union[Norms, _Mapping]]] = ..., period: _Optional[int] = ..., leaving: bool = ..., error: _Optional[_Union[Error, _Mapping]] = ..., window_full: bool = ...) -> None: ...
+    planned_bytes: int
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., id: _Optional[int] = ..., acknowledged: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., parts: _Optional[bytes] = ..., arrays: _Optional[int] = ..., step: _Optional[int] = ..., learning_rate: _Optional[float] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., threshold: _Optional[float] = ..., transaction: _Optional[int] = ..., row_count: _Optional[int] = ..., payload_offsets: _Optional[bytes] = ..., reply_offsets: _Optional[bytes] = ..., array: _Optional[str] = ..., keys: _Optional[_Iterable[_Union[Key, _Mapping]]] = ..., wait: bool = ..., dry_run: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., generation: _Optional[int] = ..., peer: _Optional[int] = ..., writes: bool = ..., relayed: _Optional[int] = ..., log: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ..., norms: _Optional[_Iterable[_Union[Norms, _Mapping]]] = ..., period: _Optional[int] = ..., leaving: bool = ..., error: _Optional[_Union[Error, _Mapping]] = ..., window_full: bool = ..., planned_bytes: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("payload", "payload_size", "id", "acknowledged", "attached", "changed", "error", "version", "stalled", "keys", "state", "log", "norms", "waits")
+    __slots__ = ("payload", "payload_size", "id", "acknowledged", "attached", "changed", "error", "version", "stalled", "keys", "state", "log", "norms", "waits", "planned_bytes")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -231,6 +235,7 @@ class Reply(_message.Message):
     LOG_FIELD_NUMBER: _ClassVar[int]
     NORMS_FIELD_NUMBER: _ClassVar[int]
     WAITS_FIELD_NUMBER: _ClassVar[int]
+    PLANNED_BYTES_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     payload_size: int
     id: int
@@ -245,7 +250,8 @@ class Reply(_message.Message):
     log: _containers.RepeatedCompositeFieldContainer[LogEntry]
     norms: _containers.RepeatedCompositeFieldContainer[Norms]
     waits: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., id: _Optional[int] = ..., acknowledged: _Optional[int] = ..., attached: bool = ..., changed: bool = ..., error: _Optional[_Union[Error, _Mapping]] = ..., version: _Optional[int] = ..., stalled: bool = ..., keys: _Optional[_Iterable[_Union[Key, _Mapping]]] = ..., state: _Optional[_Union[JobState, _Mapping]] = ..., log: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ..., norms: _Optional[_Iterable[_Union[Norms, _Mapping]]] = ..., waits: _Optional[_Iterable[str]] = ...) -> None: ...
+    planned_bytes: int
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., id: _Optional[int] = ..., acknowledged: _Optional[int] = ..., attached: bool = ..., changed: bool = ..., error: _Optional[_Union[Error, _Mapping]] = ..., version: _Optional[int] = ..., stalled: bool = ..., keys: _Optional[_Iterable[_Union[Key, _Mapping]]] = ..., state: _Optional[_Union[JobState, _Mapping]] = ..., log: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ..., norms: _Optional[_Iterable[_Union[Norms, _Mapping]]] = ..., waits: _Optional[_Iterable[str]] = ..., planned_bytes: _Optional[int] = ...) -> None: ...
 
 class Key(_message.Message):
     __slots__ = ("number", "text", "shape", "dtype", "assign", "bounds", "initializer", "first_part", "updates")

@@ -1,6 +1,7 @@
 """The numbers in `proto/kvstore.proto` that both ends must agree on."""
 
 MAX_HEADER_BYTES = 4 << 20
+MAX_OPTIMIZER_BYTES = MAX_HEADER_BYTES // 2  # it may share a header with a batch of keys
 MAX_PAYLOAD_BYTES = 1 << 30
 MAX_MESSAGE_BYTES = 1 << 20  # from one worker to another
 MAX_GRPC_MESSAGE_BYTES = 8 << 20

@@ -10,7 +10,7 @@ from kvstore.arrays.keys import Key, KeySpec, checked_key
 from kvstore.initializer import Initializer
 from kvstore.optimizer.base import Description
 from kvstore.wire import kvstore_pb2 as pb
-from kvstore.wire.limits import MAX_DIMENSIONS
+from kvstore.wire.limits import MAX_DIMENSIONS, MAX_OPTIMIZER_BYTES
 
 SERVICE = "kvstore.v1.KVStore"
 ATTACH_METADATA = "kvstore-attach-bin"
@@ -18,6 +18,7 @@ ERROR_METADATA = "kvstore-error-bin"
 
 T = TypeVar("T")
 
+_ERROR_LENGTH = 2000
 _ERRORS: dict[Any, type[errors.KVStoreError]] = {
     pb.Error.INVALID_ARGUMENT: errors.InvalidArgumentError,
     pb.Error.WRONG_TYPE: errors.ArgumentTypeError,
@@ -36,11 +37,13 @@ _CODES = {kind: code for code, kind in _ERRORS.items()}
 def error_message(error: BaseException) -> pb.Error:
     code = _CODES.get(type(error))  # type: ignore[arg-type]
     text = str(error) if code else ": ".join(filter(None, [type(error).__name__, str(error)]))
-    return pb.Error(code=code, message=text[:2000].encode(errors="replace").decode())
+    return pb.Error(code=code, message=text[:_ERROR_LENGTH].encode(errors="replace").decode())
 
 
 def read_error(message: pb.Error) -> errors.KVStoreError:
-    return _ERRORS.get(message.code, errors.ServerError)(message.message)
+    """Another process chose its text, so that is made one line with no control characters."""
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message.message[:_ERROR_LENGTH])
+    return _ERRORS.get(message.code, errors.ServerError)(text)
 
 
 def key_name(key: Key, **fields: Any) -> pb.Key:
@@ -54,6 +57,7 @@ def read_key_name(message: pb.Key) -> Key:
 def key_message(
     spec: KeySpec, bounds: Iterable[int], rule: Initializer | None = None, **fields: Any
 ) -> pb.Key:
+    _check_shape(spec.key, spec.shape)
     if rule is not None:
         fields["initializer"] = pb.Initializer(
             distribution=rule.distribution, offset=rule.offset, scale=rule.scale, seed=rule.seed
@@ -66,9 +70,13 @@ def read_spec(message: pb.Key) -> KeySpec:
     key, shape = read_key_name(message), tuple(message.shape)
     if message.dtype not in pb.DType.values():
         raise errors.ArgumentTypeError(f"key {key!r}: unknown dtype number {message.dtype}")
+    _check_shape(key, shape)
+    return KeySpec(key, shape, BY_NAME[pb.DType.Name(message.dtype).lower()], not message.assign)
+
+
+def _check_shape(key: Key, shape: tuple[int, ...]) -> None:
     if len(shape) > MAX_DIMENSIONS or math.prod(filter(None, shape)) >= 2**59:
         raise errors.LimitError(f"key {key!r}: the shape {shape[:MAX_DIMENSIONS]} is too large")
-    return KeySpec(key, shape, BY_NAME[pb.DType.Name(message.dtype).lower()], not message.assign)
 
 
 def read_initializer(message: pb.Key, spec: KeySpec) -> Initializer | None:
@@ -93,10 +101,20 @@ def optimizer_message(description: Description) -> pb.Optimizer:
         (message.wd_mult, description.wd_mult),
     ):
         listed.extend(pb.Multiplier(key=key_name(key), factor=x) for key, x in factors.items())
+    _check_size(message)
     return message
 
 
+def _check_size(message: pb.Optimizer) -> None:
+    if (size := message.ByteSize()) > MAX_OPTIMIZER_BYTES:
+        raise errors.LimitError(
+            f"the optimizer, with its lr_mult and wd_mult, takes {size:,} bytes; "
+            f"the limit is {MAX_OPTIMIZER_BYTES:,}"
+        )
+
+
 def read_optimizer(message: pb.Optimizer) -> Description:
+    _check_size(message)
     hyperparameters = {
         name: getattr(field, kind) if (kind := field.WhichOneof("value")) else None
         for name, field in message.hyperparameters.items()

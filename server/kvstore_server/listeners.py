@@ -72,6 +72,7 @@ class Listeners:
 
     def _greet(self, connection: socket.socket) -> None:
         try:
+            deadline = time.monotonic() + _GREETING_SECONDS
             connection.settimeout(_GREETING_SECONDS)
             greeting, shared = b"", None
             if connection.family == socket.AF_UNIX:
@@ -79,6 +80,8 @@ class Listeners:
             elif self._tls is not None:
                 connection = self._tls.wrap_socket(connection, server_side=True)
             while len(greeting) < ATTACH.size:
+                # For all of it, or a trickle of bytes would hold this place for minutes.
+                connection.settimeout(max(deadline - time.monotonic(), 0))
                 if not (more := connection.recv(ATTACH.size - len(greeting))):
                     raise ConnectionError
                 greeting += more

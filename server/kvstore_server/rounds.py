@@ -68,6 +68,8 @@ class Rounds(Generic[W]):
         pull.unserved = 0
         for cohort in self._touching(parts):
             if pull.rank in cohort.queues or self._is_behind(cohort, pull):
+                if parts is not None:  # it must not wait for parts that it does not read
+                    cohort = self._within(cohort, parts)
                 cohort.queues.setdefault(pull.rank, deque()).append(pull)
                 pull.unserved += len(cohort.parts)
         return [] if pull.unserved else [pull]
@@ -122,20 +124,22 @@ class Rounds(Generic[W]):
         """Cohorts that together are exactly `parts`."""
         if same := self._cohorts.get(parts):
             return [same]
-        cohorts = []
-        for cohort in self._touching(parts):
-            if not cohort.parts <= parts:
-                inside = cohort.parts & parts
-                del self._cohorts[cohort.parts]
-                cohort.parts -= inside
-                self._cohorts[cohort.parts] = cohort
-                queues = {rank: queue.copy() for rank, queue in cohort.queues.items()}
-                cohort = self._open(_Cohort(inside, queues, cohort.is_applying))
-            cohorts.append(cohort)
+        cohorts = [self._within(cohort, parts) for cohort in self._touching(parts)]
         rest = parts.difference(*(cohort.parts for cohort in cohorts)) if cohorts else parts
         if rest:
             cohorts.append(self._open(_Cohort(rest)))
         return cohorts
+
+    def _within(self, cohort: _Cohort[W], parts: frozenset[int]) -> _Cohort[W]:
+        """What of a cohort lies in `parts`, split off from the rest if there is any."""
+        if cohort.parts <= parts:
+            return cohort
+        inside = cohort.parts & parts
+        del self._cohorts[cohort.parts]
+        cohort.parts -= inside
+        self._cohorts[cohort.parts] = cohort
+        queues = {rank: queue.copy() for rank, queue in cohort.queues.items()}
+        return self._open(_Cohort(inside, queues, cohort.is_applying))
 
     def _open(self, cohort: _Cohort[W]) -> _Cohort[W]:
         self._cohorts[cohort.parts] = cohort

@@ -4,6 +4,7 @@ import hmac
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from kvstore.errors import InvalidArgumentError, KVStoreError, LimitError
@@ -21,6 +22,7 @@ _OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 100),
     ("grpc.http2.max_ping_strikes", 0),
 )
+_REFLECTION_THREADS = 4
 
 
 class Service:
@@ -99,13 +101,23 @@ class _Guard(grpc.ServerInterceptor):  # type: ignore[misc,name-defined]
         self._refusal = grpc.stream_stream_rpc_method_handler(
             lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or no token")
         )
+        self._reflection_threads = ThreadPoolExecutor(_REFLECTION_THREADS, "kvstore-reflection")
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         given = dict(details.invocation_metadata).get("authorization", "").encode()
-        is_open = details.method.startswith(("/grpc.health.", "/grpc.reflection."))
-        if is_open or hmac.compare_digest(given, self._expected):
+        if hmac.compare_digest(given, self._expected) or details.method.startswith("/grpc.health."):
             return continuation(details)
+        if details.method.startswith("/grpc.reflection."):
+            return (handler := continuation(details)) and self._rationed(handler)
         return self._refusal
+
+    def _rationed(self, handler: Any) -> Any:
+        """An open stream holds a thread, and callers with no token may hold only a few."""
+        behaviour: Any = partial(handler.stream_stream)
+        behaviour.experimental_thread_pool = self._reflection_threads
+        return grpc.stream_stream_rpc_method_handler(
+            behaviour, handler.request_deserializer, handler.response_serializer
+        )
 
 
 def _status_for(error: KVStoreError) -> Any:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from kvstore.arrays.dtypes import Indices, widened
-from kvstore.arrays.intake import address_of, memory_at
 from kvstore.arrays.keys import MAX_KEYS, Key, KeySpec
 from kvstore.errors import (
     DuplicateKeyError,
@@ -18,11 +18,11 @@ from kvstore.errors import (
     ProtocolError,
     UnknownKeyError,
 )
+from kvstore.initializer import Initializer
 from kvstore.kernels import cpu
-from kvstore.kernels.sweep import SIZE, VALUE
 from kvstore.optimizer import Optimizer
 from kvstore.recent import Recent
-from kvstore.table import Entry, Selection, Table, state_names
+from kvstore.table import VALUE, Entry, Selection, Table, state_names
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire import messages
 from kvstore.wire.limits import in_flight_limit
@@ -70,19 +70,17 @@ class Bundle:
     @cached_property
     def views(self) -> list[memoryview]:
         """The values themselves."""
-        table = self._table.segments(self.packed).table
-        spans = zip(table[VALUE].tolist(), table[SIZE].tolist(), strict=True)
-        return [memory_at(address, size * self.dtype.itemsize) for address, size in spans]
+        return self.array_views(VALUE)
 
     def array_views(self, name: str) -> list[memoryview]:
-        """The parts of the optimizer state called `name`."""
+        """The parts of the values, or of the optimizer state called `name`."""
         views = []
         for number in self.packed.parts.tolist():
             entry, start, size = self._table.parts[number]
-            if name not in state_names(entry.spec, self._table.optimizer):
+            if name not in (VALUE, *state_names(entry.spec, self._table.optimizer)):
                 raise InvalidArgumentError(f"key {entry.spec.key!r} has no state called {name!r}")
             piece = self._table.array(entry, name)[start - entry.start :][:size]
-            views.append(memory_at(address_of(piece), piece.nbytes))
+            views.append(piece.view(np.uint8).data)
         return views
 
     def positions(self, other: "Bundle") -> Indices:
@@ -103,6 +101,14 @@ class Record:
     @property
     def shards(self) -> int:
         return sum(start < stop for start, stop in pairwise(self.bounds))
+
+
+class _NewKey(NamedTuple):
+    spec: KeySpec
+    rule: Initializer | None
+    bounds: tuple[int, ...]
+    start: int
+    stop: int
 
 
 class Shard:
@@ -142,47 +148,40 @@ class Shard:
     def bundle_of(self, parts: frozenset[int]) -> Bundle:
         return self.bundle(np.array(sorted(parts), "<u4").tobytes())
 
-    def create(self, keys: Sequence[pb.Key], creator: object, dry_run: bool) -> list[pb.Key]:
+    def plan(self, keys: Sequence[pb.Key], planned_bytes: int) -> int:
+        """Check `keys` for `create`, on top of `planned_bytes`. Returns the new total."""
+        return self._check_new(keys, planned_bytes)[1]
+
+    def create(
+        self, keys: Sequence[pb.Key], creator: object, dry_run: bool = False
+    ) -> list[pb.Key]:
         """A key that is not open yet is replaced: its creator has died or given up."""
-        specs = [messages.read_spec(key) for key in keys]
-        rules = list(map(messages.read_initializer, keys, specs))
-        bounds = list(map(self._read_bounds, keys, specs))
-        names = [spec.key for spec in specs]
-        if len(set(names)) < len(names) or any(map(self.is_open, names)):
-            repeated = next(key for key in names if self.is_open(key) or names.count(key) > 1)
-            raise DuplicateKeyError(f"key {repeated!r} is already initialised")
-        if len(self.table.entries) + len(keys) > MAX_KEYS:
-            raise LimitError(f"a job may have at most {MAX_KEYS} keys")
-        ranges = [
-            (spec, each[self._index], each[self._index + 1])
-            for spec, each in zip(specs, bounds, strict=True)
-        ]
-        more = sum(
-            _bytes_for(spec, stop - start, self.table.optimizer) for spec, start, stop in ranges
-        )
-        self._budget.check(more, f"key {names[0]!r}" if len(names) == 1 else f"{len(names)} keys")
+        new, more = self._check_new(keys, 0)
         if dry_run:
             return []
-
-        entries = self.table.add(ranges)
+        entries = self.table.add([(key.spec, key.start, key.stop) for key in new])
         self._hold(more)
-        for entry, rule, each in zip(entries, rules, bounds, strict=True):
-            if rule is not None:
-                self.table.fill(entry, rule)
-            self.records[entry.spec.key] = record = Record(entry, each, creator)
+        for entry, key in zip(entries, new, strict=True):
+            if key.rule is not None:
+                self.table.fill(entry, key.rule)
+            self.records[entry.spec.key] = record = Record(entry, key.bounds, creator)
             self._unopened.append(record)
-            for server, (start, stop) in enumerate(pairwise(each)):
+            for server, (start, stop) in enumerate(pairwise(key.bounds)):
                 self.server_bytes[server] += (stop - start) * entry.spec.dtype.itemsize
         parts = len(self.table.parts)
         self.in_flight_limit = in_flight_limit(parts, self.server_bytes[self._index])
         self._bundles.capacity = 4096 + 8 * parts
-        return self.describe(names)
+        return self.describe([key.spec.key for key in new])
 
     def open(self, creator: object) -> None:
         for record in self._unopened:
             if record.creator is creator:
                 record.creator = None
         self._unopened = [record for record in self._unopened if record.creator is not None]
+
+    def discard(self, creator: object) -> None:
+        """The keys keep their memory and part numbers, which requests may still refer to."""
+        self._unopened = [record for record in self._unopened if record.creator is not creator]
 
     def is_open(self, key: Key) -> bool:
         return key in self.records and self.records[key].creator is None
@@ -233,14 +232,29 @@ class Shard:
         self.held_bytes += more
         self._budget.held += more
 
-    def _read_bounds(self, key: pb.Key, spec: KeySpec) -> tuple[int, ...]:
+    def _check_new(self, keys: Sequence[pb.Key], planned_bytes: int) -> tuple[list[_NewKey], int]:
+        if len(self.table.entries) + len(keys) > MAX_KEYS:
+            raise LimitError(f"a job may have at most {MAX_KEYS:,} keys")
+        new: dict[Key, _NewKey] = {}
+        for key in map(self._read_new, keys):
+            name = key.spec.key
+            if name in new or self.is_open(name):
+                raise DuplicateKeyError(f"key {name!r} is already initialised")
+            new[name] = key
+            planned_bytes += _bytes_for(key.spec, key.stop - key.start, self.table.optimizer)
+            self._budget.check(planned_bytes, f"init, up to key {name!r},")
+        return list(new.values()), planned_bytes
+
+    def _read_new(self, key: pb.Key) -> _NewKey:
+        spec = messages.read_spec(key)
         bounds = tuple(key.bounds) or (0, spec.size)
         is_whole = (bounds[0], bounds[-1]) == (0, spec.size) and sorted(bounds) == list(bounds)
         if not is_whole or len(bounds) != len(self.server_bytes) + 1:
             raise InvalidArgumentError(
                 f"key {spec.key!r}: its bounds do not cut it among the servers"
             )
-        return bounds
+        start, stop = bounds[self._index : self._index + 2]
+        return _NewKey(spec, messages.read_initializer(key, spec), bounds, start, stop)
 
 
 def _bytes_for(spec: KeySpec, size: int, optimizer: Optimizer | None) -> int:

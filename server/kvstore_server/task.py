@@ -67,20 +67,20 @@ class Task(Waiter):
             raise ProtocolError(f"a request of kind {kind} cannot have this payload")
         self.cost = REQUEST_COST + max(self.size, self.reply_size)
 
-    def complete(self, pool: Pool) -> None:
+    def complete(self, pool: object = None) -> None:
         """Finish checking, now that the payload is there."""
         header = self.header
         if self.kind in _WITH_PARTS and header.HasField("row_count"):
             self._read_row_ids()
         elif self._is_coded and header.encoding == pb.NONZERO:
-            self.decode(pool)  # only that shows whether its positions are in range
+            encodings.read_nonzero(self._payload(), self.bundle.size)
 
     def decode(self, pool: Pool) -> None:
         """Make `source` elements of `element`. Until then a waiting push stays small."""
         if self._is_coded:
-            header, payload = self.header, memory_at(int(self.source), self.size)
+            header = self.header
             self.buffer = encodings.decode(
-                header.encoding, payload, self.bundle.size, header.threshold, pool
+                header.encoding, self._payload(), self.bundle.size, header.threshold, pool
             )
             self.source, self._is_coded = self.buffer.address, False
 
@@ -112,6 +112,9 @@ class Task(Waiter):
     def drop_payload(self) -> None:
         """The task is kept until its reply is acknowledged, but its payload need not be."""
         self.buffer = self._converted = None
+
+    def _payload(self) -> memoryview:
+        return memory_at(int(self.source), self.size) if self.size else memoryview(b"")
 
     def _take(self, array: HostArray) -> None:
         self._converted, self.buffer = array, None
@@ -160,20 +163,22 @@ class Task(Waiter):
             or header.array
         ):
             raise ProtocolError("a request for rows names all parts of one key, in order")
-        if header.encoding not in (pb.RAW, pb.WIDE) or self.size < 8 * header.row_count:
-            raise ProtocolError(f"{self.size} bytes are not {header.row_count} rows")
-        self.element = self._pushed_dtype()
+        self.element, count = self._pushed_dtype(), header.row_count
+        elements = min(count * entry.spec.row_size, bundle.size)
+        most = 8 * count + (0 if self.kind == pb.PULL_ROWS else elements * self.element.itemsize)
+        if count > bundle.size // entry.spec.row_size + 2:  # the first and the last may be cut
+            raise ProtocolError(f"this server has fewer than {count} rows of {entry.spec.key!r}")
+        if header.encoding not in (pb.RAW, pb.WIDE) or not 8 * count <= self.size <= most:
+            raise ProtocolError(f"{self.size} bytes are not {count} rows")
         if header.payload_offsets:
             self.source = self._locate(header.payload_offsets, self.size, np.dtype(np.int64), False)
-        if self.kind != pb.PULL_ROWS:
-            return 0
-        return min(header.row_count * entry.spec.row_size, bundle.size) * bundle.dtype.itemsize
+        return elements * bundle.dtype.itemsize if self.kind == pb.PULL_ROWS else 0
 
     def _read_row_ids(self) -> None:
         header, entry = self.header, self.bundle.entries[0]
         count = header.row_count
         # A copy, which the worker cannot change between the check and the use.
-        ids = np.frombuffer(memory_at(int(self.source) or 1, 8 * count), "<i8").copy()
+        ids = np.frombuffer(self._payload(), "<i8", count).copy()
         spans = row_spans(ids, entry.spec.row_size, entry.start, entry.stop)
         if (ids[1:] <= ids[:-1]).any() or len(spans.sizes) < count:
             raise ProtocolError(f"key {entry.spec.key!r}: row ids must rise, within this server's")

@@ -77,8 +77,7 @@ class DenseRequest(DataRequest):
         self._inputs = inputs
         self._outputs = outputs
         self._encoding = pb.RAW if inputs is None else inputs.encoding(bundle)
-        may_double = self._encoding in (pb.WIDE, pb.NONZERO)
-        self.cost = REQUEST_COST + bundle.nbytes * (2 if may_double else 1)
+        self.cost = REQUEST_COST + bundle.nbytes * (2 if self._encoding == pb.WIDE else 1)
 
     def borrows(self, link: Link) -> bool:
         """Whether the payload is the caller's own memory."""
@@ -140,14 +139,12 @@ class DenseRequest(DataRequest):
         segments = bundle.segments(element)
         cpu.run(Sweep(segments, inputs.operands, NOTHING, 1, None, buffer.address, bundle.dtype))
         payload = buffer.memory
-        if encoding == pb.ONE_BIT and np.isnan(np.frombuffer(payload, FLOAT32).max()):
-            encoding = pb.RAW  # one bit has no room for a NaN
-        if encoding in encodings.CODED:
-            assert inputs.compression is not None
-            payload = encodings.encode(encoding, np.frombuffer(payload, FLOAT32)).data
-            header.threshold = inputs.compression.threshold
+        codes = encodings.encode(encoding, np.frombuffer(payload, FLOAT32)) if is_coded else None
+        if codes is None:
+            self._buffer, encoding = buffer, pb.RAW if is_coded else encoding
         else:
-            self._buffer = buffer
+            assert inputs.compression is not None
+            payload, header.threshold = codes.data, inputs.compression.threshold
         if encoding:
             header.encoding = encoding
         header.payload_size = len(payload)

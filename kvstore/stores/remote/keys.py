@@ -7,7 +7,7 @@ import numpy as np
 
 from kvstore.arrays.dtypes import HostArray, widened
 from kvstore.arrays.keys import Key, KeySet, KeySpec
-from kvstore.errors import InvalidArgumentError
+from kvstore.errors import InvalidArgumentError, KVStoreError
 from kvstore.initializer import Initializer
 from kvstore.stores.remote.connection import Connection, Question
 from kvstore.stores.remote.link import Link
@@ -43,6 +43,17 @@ class RemoteKeys:
             found |= _by_key([reply, *replies])
         return found
 
+    def discover(self, keys: Sequence[Key], is_early: bool) -> dict[Key, list[pb.Key]]:
+        """`look_up` for keys that a call names and this worker has not initialised.
+
+        A worker that `is_early` cannot know whether the leader has had time for its `init`, so it
+        waits. Once the job has been pushed to, a missing key is taken for a mistake.
+        """
+        found = self.look_up(keys)
+        if is_early and len(found) < len(keys) and not (self.state.step or self.state.version):
+            found = self.look_up(keys, wait=True)
+        return found
+
     def define(
         self,
         specs: Sequence[KeySpec],
@@ -75,12 +86,32 @@ class RemoteKeys:
         links, ask_each = self._connection.links, self._connection.ask_each
         bounds = place(list(new), self.state.server_bytes)
         keys = list(map(messages.key_message, new, bounds, new.values()))
-        for batch in messages.header_sized(keys) if len(links) > 1 else ():
-            ask_each(links, pb.CREATE, keys=batch, dry_run=True)
+        batches = list(messages.header_sized(keys))
+        if len(batches) * len(links) > 1:  # one request is all or nothing by itself
+            self._rehearse(batches)
         created: dict[Key, list[pb.Key]] = {}
-        for batch in messages.header_sized(keys):
-            created |= _by_key(ask_each(links, pb.CREATE, keys=batch))
+        try:
+            for batch in batches:
+                created |= _by_key(ask_each(links, pb.CREATE, keys=batch))
+        except KVStoreError:
+            if len(batches) * len(links) > 1 and self._connection.error is None:
+                ask_each(links, pb.DISCARD)  # another job has taken the room since the rehearsal
+            raise
         return created
+
+    def _rehearse(self, batches: list[list[pb.Key]]) -> None:
+        """Have every server check all of the keys, before any server allocates one."""
+        links = self._connection.links
+        planned = [0] * len(links)
+        for batch in batches:
+            headers = (
+                pb.Request(kind=pb.CREATE, keys=batch, dry_run=True, planned_bytes=nbytes)
+                for nbytes in planned
+            )
+            replies = self._connection.ask_all(
+                list(zip(links, map(Question, headers), strict=True))
+            )
+            planned = [reply.planned_bytes for reply in replies]
 
     def open(self) -> None:
         # Server 0 is last, so that whatever it shows, the others have.

@@ -1,8 +1,9 @@
 """Where each key lives, and how the keys of a call are cut into frames."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,16 +21,15 @@ _MAX_BUNDLE_PARTS = 65_536  # which bounds a header
 
 
 def place(specs: Sequence[KeySpec], server_bytes: Sequence[int]) -> list[list[int]]:
-    """Each key's bounds: a big one is cut evenly, and a small one goes to the emptiest server."""
+    """Each key's bounds. It is cut evenly among the emptiest servers, as many as it is worth."""
     loads, servers = list(server_bytes), len(server_bytes)
     placed = {}
     for spec in sorted(specs, key=lambda spec: -spec.nbytes):
-        if spec.nbytes >= _MIN_SHARD_BYTES * servers:
-            unit = spec.row_size if spec.shape[0] >= _MIN_SHARD_ROWS * servers else 1
-            bounds = [spec.size // unit * n // servers * unit for n in range(servers + 1)]
-        else:
-            emptiest = loads.index(min(loads))
-            bounds = [0] * (emptiest + 1) + [spec.size] * (servers - emptiest)
+        shards = min(max(spec.nbytes // _MIN_SHARD_BYTES, 1), servers)
+        chosen = set(heapq.nsmallest(shards, range(servers), key=loads.__getitem__))
+        unit = spec.row_size if shards > 1 and spec.shape[0] >= _MIN_SHARD_ROWS * shards else 1
+        before = accumulate((server in chosen for server in range(servers)), initial=0)
+        bounds = [spec.size // unit * n // shards * unit for n in before]
         for server, (start, stop) in enumerate(pairwise(bounds)):
             loads[server] += (stop - start) * spec.dtype.itemsize
         placed[spec] = bounds
