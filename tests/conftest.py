@@ -12,6 +12,7 @@ from kvstore.wire.tokens import new_token
 
 pytest.register_assert_rewrite("support")
 
+from support.gpus import real_cards  # noqa: E402
 from support.stores import SETUPS, Rig  # noqa: E402
 from support.workers import run_workers  # noqa: E402
 
@@ -67,7 +68,8 @@ def make_rig(request):
     """`make_rig(name)` gives the `Rig` for one of `SETUPS`. Ask first for one that has GPUs."""
 
     def make(name):
-        gpus = request.getfixturevalue("fake_gpus") if SETUPS[name].on_gpus else None
+        on_gpus = SETUPS[name].on_gpus
+        gpus = (real_cards() or request.getfixturevalue("fake_gpus")) if on_gpus else None
         return Rig(SETUPS[name], request.getfixturevalue("make_job"), gpus)
 
     return make

@@ -105,7 +105,10 @@ def packed(array: Array) -> Array:
 
 
 def to_host(array: Array) -> HostArray:
-    host: HostArray = array if isinstance(array, np.ndarray) else cuda.cupy().asnumpy(array)
+    if isinstance(array, np.ndarray):
+        return array
+    with on_device(device_of(array)):  # CuPy reads on the current device's stream
+        host: HostArray = cuda.cupy().asnumpy(array)
     return host
 
 
@@ -116,6 +119,10 @@ def assign(target: Array, source: Array, rows: Any = Ellipsis) -> None:
         target[rows] = to_host(source)
         return
     cupy = cuda.cupy()
+    if (there := device_of(source)) not in (HOST, device):
+        source = packed(source)  # or CuPy would make this copy itself, after the wait
+        with on_device(there):
+            cupy.cuda.get_current_stream().synchronize()
     with on_device(device):
         target[rows] = cupy.asarray(source)
         cupy.cuda.get_current_stream().synchronize()

@@ -248,7 +248,7 @@ class StoreCore(ABC):
 
     def _disown(self) -> None:
         """This process is a fork of the one that made the store."""
-        self._closed_because = "this store belongs to the parent process; create one after the fork"
+        self._closed_because = "this store belongs to the process that this one was forked from"
 
 
 def _disown_all() -> None:

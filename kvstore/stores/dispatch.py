@@ -6,11 +6,12 @@ thread. Anything else goes to the inbox, and the thread that drives takes it fro
 
 import heapq
 import itertools
+import queue
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from kvstore.arrays.group import Group, joined, outs_clash
@@ -49,7 +50,9 @@ class Handle:
                 raise WaitTimeoutError(f"the call is still running after {timeout} s")
             self._unfinished.release()
         if self._error is not None:
-            self._failures.pop(self, None)
+            for handle in list(self._failures):  # one error can end many calls
+                if handle._error is self._error:
+                    self._failures.pop(handle, None)
             raise self._error
         return self._result
 
@@ -69,6 +72,28 @@ class Engine:
     keeps_order: bool = False  # whether calls must start in the order they were made
 
 
+class _Background:
+    """A thread for calls. Python would wait for an executor's at exit, even after a crash."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._first = threading.Lock()
+        self.stop = weakref.finalize(self, self._jobs.put, None)
+        self.stop.atexit = False  # a store that closes at exit may still need the thread
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+        if self._first.acquire(blocking=False):
+            threading.Thread(None, self._work, "kvstore-calls", [self._jobs], daemon=True).start()
+
+    @staticmethod
+    def _work(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+        for job in iter(jobs.get, None):
+            with suppress(BaseException):  # the handles have it
+                job()
+            del job  # an idle thread must not keep its store alive
+
+
 class Dispatcher:
     def __init__(self, engine: Engine, directory: Directory) -> None:
         self.failures: dict[Handle, None] = {}  # failed calls that nobody has waited for
@@ -76,7 +101,7 @@ class Dispatcher:
         self._directory = directory
         self._driver = threading.Lock()
         self._driving_thread: int | None = None
-        self._background = ThreadPoolExecutor(1, "kvstore-calls")
+        self._background = _Background()
         self._is_scheduled = False
         self._inbox: deque[Handle] = deque()
         self._order = itertools.count()
@@ -133,7 +158,7 @@ class Dispatcher:
         return self._driving_thread == threading.get_ident()
 
     def close(self) -> None:
-        self._background.shutdown(wait=False)
+        self._background.stop()
 
     def _refuse_reentry(self) -> None:
         if self.is_driven_here:

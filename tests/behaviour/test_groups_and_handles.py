@@ -1,6 +1,8 @@
 """`group()`, asynchronous calls and threads, on every store type and lane."""
 
+import gc
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -163,3 +165,17 @@ def test_an_error_surfaces_at_wait_or_else_at_close(rig, kv):
     kv.push_async(1, rig.array(noise(0, SHAPE)))
     with pytest.raises(LookupError, match="no rule for 1"):
         kv.close()
+
+
+def test_a_store_that_ran_calls_in_the_background_is_freed_with_its_thread():
+    before = set(threading.enumerate())
+    store = kvstore.create("local")
+    store.init(0, noise(0, 5))
+    assert_same(store.pull_async(0).wait(), noise(0, 5))
+    (thread,) = set(threading.enumerate()) - before
+    del store
+    deadline = time.monotonic() + 30
+    while thread.is_alive() and time.monotonic() < deadline:
+        gc.collect()
+        thread.join(0.05)
+    assert not thread.is_alive()
