@@ -18,12 +18,11 @@ from kvstore.kernels.cuda import CudaBackend, GpuCrash, has_happened
 
 NCCL = "nccl"  # in place of a strategy
 
-# Tests raise this, so that arrays on one card go through all that several cards would.
-RANKS_PER_GPU = 1
-
 _GRACE_SECONDS = 2.0  # for queued work to finish after an error or a Ctrl-C
 _SPIN_SECONDS = 0.001
 _OWN_THREAD = "kvstore-calls"  # the one that runs a store's asynchronous calls
+
+_ranks_per_gpu = 1
 
 
 class Gpus:
@@ -175,6 +174,17 @@ def places_of(devices: Sequence[int]) -> list[tuple[int, int]]:
     seen: Counter[int] = Counter()
     places = []
     for device in devices:
-        places.append((device, seen[device] % RANKS_PER_GPU))
+        places.append((device, seen[device] % _ranks_per_gpu))
         seen[device] += 1
     return places
+
+
+@contextmanager
+def ranks_per_gpu(count: int) -> Iterator[None]:
+    """For tests and benchmarks: arrays on one card go through all that `count` cards would."""
+    global _ranks_per_gpu
+    usual, _ranks_per_gpu = _ranks_per_gpu, count
+    try:
+        yield
+    finally:
+        _ranks_per_gpu = usual

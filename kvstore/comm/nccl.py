@@ -1,5 +1,6 @@
 """The communicator on NCCL."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -119,6 +120,12 @@ class Nccl:
 
 class NcclFailure(DeviceError):
     """The communicator must be aborted before it is used again."""
+
+
+def ranks_can_share_a_gpu() -> bool:
+    """NCCL allows this from version 2.30.3, on request."""
+    is_asked_for = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+    return is_asked_for and cuda.nccl().get_version() >= 23003
 
 
 @contextmanager

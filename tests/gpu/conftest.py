@@ -1,9 +1,9 @@
 import pytest
-from support.gpus import Cards, nccl_ranks_can_share_a_gpu, real_gpus, some_gpus
 
 import kvstore
 from kvstore import collective
-from kvstore.comm import gpus
+from kvstore.comm import gpus, nccl
+from support.gpus import Cards, real_gpus, some_gpus
 
 MACHINES = {"real": real_gpus()} if real_gpus() else {"four fakes": 4, "one fake": 1}
 
@@ -20,9 +20,9 @@ def cards(request, monkeypatch):
     with some_gpus(MACHINES[request.param]) as count:
         uses_nccl = "nccl" in (callspec.get("kind"), callspec.get("strategy"))
         uses_nccl |= request.node.path.name == "test_bridge.py"
-        if count < 4 and (not uses_nccl or nccl_ranks_can_share_a_gpu()):
-            monkeypatch.setattr(gpus, "RANKS_PER_GPU", 4)
-        yield Cards(count)
+        shares = count < 4 and (not uses_nccl or nccl.ranks_can_share_a_gpu())
+        with gpus.ranks_per_gpu(4 if shares else 1):
+            yield Cards(count)
         collective.release()
 
 

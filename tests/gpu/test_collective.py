@@ -3,14 +3,14 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.gpus import real_gpus, run_nccl_rank, run_nccl_rank_as_a_host, some_gpus
-from support.stores import assert_same, noise, read, whole
 
 from kvstore import ArgumentTypeError, InvalidArgumentError, collective, testing
 from kvstore.arrays import cuda
 from kvstore.arrays.dtypes import BY_NAME
 from kvstore.comm import team
 from kvstore.comm.schedules import STRATEGIES, schedule
+from support.gpus import real_gpus, run_nccl_rank, run_nccl_rank_as_a_host, some_gpus
+from support.stores import assert_same, noise, read, whole
 
 PATTERNS = [("centralized", 2), ("ring", 2), ("tree", 1), ("tree", 2), ("tree", 3), ("tree", 9)]
 
@@ -18,7 +18,7 @@ PATTERNS = [("centralized", 2), ("ring", 2), ("tree", 1), ("tree", 2), ("tree", 
 @pytest.mark.parametrize(("strategy", "arity"), PATTERNS)
 @pytest.mark.parametrize("operation", ["reduce", "broadcast", "all_reduce"])
 def test_a_schedule_brings_each_contribution_once(operation, strategy, arity):
-    for ranks, root in ((ranks, root) for ranks in range(1, 12) for root in range(ranks)):
+    for ranks, root in [(count, first) for count in range(1, 12) for first in range(count)]:
         plan = schedule(operation, strategy, ranks, root, arity)
         held = {(rank, chunk): [rank] for rank in range(ranks) for chunk in range(plan.chunks)}
         for step in plan.steps:

@@ -1,13 +1,17 @@
 """What a step costs in launches, syncs and allocations, counted on fake GPUs."""
 
+import math
 from collections import Counter
 
 import numpy as np
 import pytest
-from support.stores import assert_same, whole
 
 import kvstore
+from benchmarks import gpu as benchmark
+from benchmarks import gpu_traffic
 from benchmarks.task import WORKLOADS
+from kvstore.comm.nccl import Nccl
+from support.stores import assert_same, whole
 
 
 def warmed_up(store, gpus, shapes, optimizer):
@@ -73,3 +77,24 @@ def test_a_loop_of_pushes_and_pulls_stops_allocating(fake_gpus, create, kind):
             store.pull(key, outs[key])
     assert fake_gpus.counters.allocations == 0
     assert_same(outs[1][2], sum(whole(n, 70_000) for n in range(4)))
+
+
+def test_the_default_strategy_has_the_fewest_launches_and_the_lightest_links():
+    shapes = [(math.prod(shape) // 64,) for shape in WORKLOADS["resnet50"]]
+    default, tree, ring = (gpu_traffic.count(shapes, 4, name) for name in (None, "tree", "ring"))
+    for other in tree, ring:
+        assert default.launches < other.launches and default.busiest_link < other.busiest_link
+    share = 4 * sum(size for (size,) in shapes) / 4  # the bytes that each GPU holds
+    assert default.busiest_link == pytest.approx(2 * share, 0.02)  # gradients, and then weights
+
+
+def test_the_benchmark_runs_and_checks_its_results(capsys, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+    arguments = ["--fake", "1", "--steps", "1"]
+    assert benchmark.main(arguments) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("target") == 5 and "GPUs [0, 0]" in printed and "device, ring" in printed
+    monkeypatch.setattr(Nccl, "run", lambda *arguments: None)
+    assert benchmark.main(arguments) == 1
+    assert "nccl, key 0: expected" in capsys.readouterr().err

@@ -6,7 +6,6 @@ import time
 
 import numpy as np
 import pytest
-from support.stores import assert_same, whole
 
 import kvstore
 from kvstore import DeviceError, WaitTimeoutError, testing
@@ -16,6 +15,7 @@ from kvstore.comm.gpus import Gpus
 from kvstore.comm.nccl import Nccl
 from kvstore.kernels.cuda import CudaBackend
 from kvstore.testing.fake_cupy.nccl import NcclCommunicator
+from support.stores import assert_same, whole
 
 TOTAL = sum(whole(device, 40) for device in range(4))
 

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 from kvstore import testing
-from kvstore.arrays import cuda
+from kvstore.arrays import cuda, intake
+from kvstore.arrays.keys import Directory, KeySpec
+from kvstore.arrays.uniform import addresses_if_uniform
 from kvstore.errors import UnavailableError
 from kvstore.testing.fake_cupy import nccl, runtime
 
@@ -101,6 +103,11 @@ def test_a_missing_cupy_or_nccl_is_named(monkeypatch):
         cuda.cupy()
 
 
+def test_inspect_can_walk_the_modules_inside_the_block(fake_gpus):
+    """PyTorch does so while it is imported."""
+    assert inspect.getmodule(compile("", "nowhere.py", "exec")) is None
+
+
 @pytest.fixture
 def real():
     pytest.importorskip("cupy")
@@ -128,10 +135,29 @@ def test_constants_and_errors_match_the_real_ones(real):
     real_runtime = sys.modules["cupy"].cuda.runtime
     assert constants(nccl, "NCCL_") == constants(real, "NCCL_")
     assert constants(runtime, "memcpy") == constants(real_runtime, "memcpy")
+    assert runtime.streamPerThread == real_runtime.streamPerThread
     for status in range(1, 7):
         assert str(real.NcclError(status)).startswith(str(nccl.NcclError(status)))
     for status in runtime._ERRORS:
         assert str(real_runtime.CUDARuntimeError(status)) == str(runtime.CUDARuntimeError(status))
+
+
+def test_real_arrays_are_taken_in_as_the_fakes_are(real, monkeypatch):
+    """An array around foreign memory can be made without a driver."""
+    cupy = sys.modules["cupy"]
+    monkeypatch.setattr(cuda, "cupy", lambda: cupy)
+
+    def array(address, device, strides=None):
+        memory = cupy.cuda.UnownedMemory(address, 48, None, device)
+        return cupy.ndarray((4, 6), ml_dtypes.bfloat16, cupy.cuda.MemoryPointer(memory, 0), strides)
+
+    directory = Directory()
+    directory.add([KeySpec("w", (4, 6), np.dtype(ml_dtypes.bfloat16))])
+    keys, transposed = directory.select(("w",)), array(512, 3, (2, 8))
+    addresses, devices, _ = addresses_if_uniform(keys, [[array(512, 3), array(1024, 1)]], True)
+    assert (addresses.tolist(), devices) == ([[512, 1024]], (3, 1))
+    assert addresses_if_uniform(keys, [transposed], True) is None
+    assert not intake.is_packed(transposed) and intake.device_of(transposed) == 3
 
 
 def parameters(function):
@@ -151,7 +177,8 @@ def test_signatures_match_the_real_ones(real):
             cupy.cuda.Stream: "__init__ record wait_event synchronize",
             cupy.cuda.Event: "__init__ record",
             cupy.cuda.runtime: "deviceCanAccessPeer deviceEnablePeerAccess memcpyAsync "
-            "memcpyPeerAsync memsetAsync hostRegister hostUnregister setDevice",
+            "memcpyPeerAsync memsetAsync hostRegister hostUnregister setDevice "
+            "streamQuery eventQuery getDeviceProperties",
             sys.modules["cupy.cuda.nccl"].NcclCommunicator: " ".join(
                 name for name in vars(nccl.NcclCommunicator) if not name.startswith("_")
             ),

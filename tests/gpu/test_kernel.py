@@ -12,8 +12,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.gpus import real_gpus
-from support.stores import assert_same, noise
 
 from kvstore import optimizer
 from kvstore.arrays.dtypes import BY_NAME, FLOATS, HALVES, widened
@@ -28,6 +26,8 @@ from kvstore.kernels.rows import summed_rows
 from kvstore.kernels.sweep import Operands
 from kvstore.optimizer.base import _KINDS
 from kvstore.table import VALUE, Table
+from support.gpus import real_gpus
+from support.stores import assert_same, noise
 
 OPTIMIZERS = sorted(name for name, kind in _KINDS.items() if kind.__module__.startswith("kvstore."))
 SIZES = [1, 3, 0, 4, 130, 512, 513, 4096 + 7, 2048]

@@ -5,12 +5,13 @@ import sys
 
 import numpy as np
 import pytest
-from support.gpus import real_gpus
-from support.stores import assert_same, noise, read, whole
 
 import kvstore
 from kvstore import InvalidArgumentError, RowSparse, UnavailableError, optimizer, placement
+from kvstore.arrays import cuda
 from kvstore.comm import team
+from support.gpus import real_gpus
+from support.stores import assert_same, noise, read, whole
 
 both = pytest.mark.parametrize("kind", ["device", "nccl"])
 SPECS = [((40, 30), "float32"), ((), "float32"), ((0, 3), "float32"), ((7, 3), "float16")]
@@ -158,17 +159,28 @@ def test_keys_live_where_their_placement_says(twins, cards, kind):
 
 
 @both
-def test_a_call_waits_for_the_stream_that_was_current_when_it_was_made(cards, create, kind):
+@pytest.mark.parametrize("stream", ["non_blocking", "ptds"])
+def test_a_call_waits_for_the_stream_that_was_current_when_it_was_made(cards, create, kind, stream):
     cupy, store = cards.cupy, create(kind)
     store.init("w", np.zeros(1 << 16, "f4"))
     arrays = cards.spread([whole(n, 1 << 16) for n in range(2)])
     store.push("w", arrays)
-    with arrays[0].device, cupy.cuda.Stream(non_blocking=True):
+    with arrays[0].device, cupy.cuda.Stream(**{stream: True}):
         for _ in range(50):
             arrays[0] += 1
         handle = store.pushpull_async("w", arrays)
     handle.wait()
     assert_same(arrays[1], whole(0, 1 << 16) + whole(1, 1 << 16) + 50)
+
+
+@pytest.mark.parametrize("kind", ["nccl", "local"])
+def test_a_background_call_makes_no_context_on_another_gpu(fake_gpus, create, kind):
+    store = create(kind)
+    store.init("w", np.zeros(9, "f4"))
+    with fake_gpus[2]:
+        fake_gpus.reset_counters()
+        store.pushpull_async("w", fake_gpus[2].array(whole(0, 9))).wait()
+        assert fake_gpus.counters.devices == {2}
 
 
 def test_another_frameworks_tensors_are_waited_for(fake_gpus, create):
@@ -177,6 +189,23 @@ def test_another_frameworks_tensors_are_waited_for(fake_gpus, create):
     tensors[1].set(whole(5, 9))
     store.pushpull("w", tensors)
     assert_same(tensors[0].get(), whole(1, 9) + whole(5, 9))
+
+
+@both
+@pytest.mark.skipif(not real_gpus(), reason="PyTorch cannot use fake GPUs")
+def test_pytorchs_stream_is_waited_for(cards, create, kind):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch cannot use the GPU")
+    store, hosts = create(kind), [torch.from_numpy(whole(n, 999)) for n in range(2)]
+    tensors = [host.bfloat16().cuda(cards.devices[n]) for n, host in enumerate(hosts)]
+    store.init("w", tensors[0])
+    store.pushpull("w", tensors, torch.empty_like(tensors[0]))  # compiling would hide a race
+    with torch.cuda.stream(torch.cuda.Stream(cards.devices[0])):
+        torch.cuda._sleep(10**8)
+        tensors[0] += 1
+        store.pushpull("w", tensors)
+    assert torch.equal(tensors[1].float().cpu(), sum(hosts) + 1)
 
 
 def test_a_placement_of_layers_serves_keys_that_are_its_layers(fake_gpus, create):
@@ -248,3 +277,12 @@ def test_the_device_store_on_host_arrays_never_imports_cupy():
 def test_nccl_without_a_gpu_says_what_is_missing():
     with pytest.raises(UnavailableError, match=r"needs CuPy|no usable NVIDIA GPU"):
         kvstore.create("nccl")
+
+
+def test_row_ids_on_another_gpu_are_waited_for(fake_gpus, create):
+    store = create("local")
+    store.init("w", whole(0, (4, 2)))
+    with fake_gpus[1]:
+        cuda.cupy().cuda.Stream(non_blocking=True).use()
+    rows = store.row_sparse_pull("w", row_ids=fake_gpus[1].array([3, 1]))
+    assert_same(rows.data, whole(0, (4, 2))[[1, 3]])

@@ -60,11 +60,6 @@ def real_cards():
     return [SimpleNamespace(array=functools.partial(cards.array, position=n)) for n in range(4)]
 
 
-def nccl_ranks_can_share_a_gpu():
-    is_new = not real_gpus() or cuda.nccl().get_version() >= 23003
-    return is_new and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
-
-
 def run_nccl_rank(rank, size, unique_id, device, host):
     """One process's part in an all-reduce, a reduce to the last rank, and a broadcast from it."""
     cupy, gpus = cuda.cupy(), Gpus(timeout=60)

@@ -25,6 +25,7 @@ def _package(name: str, like: ModuleType | None = None, /, **members: Any) -> Mo
         return partial(arrays.apply, value) if is_function else value
 
     package = module_from_spec(ModuleSpec(name, None, is_package=True))
+    vars(package).pop("__file__", None)  # `inspect` walks all modules, and fails on a None there
     vars(package).update(members, __getattr__=from_numpy)
     return package
 

@@ -84,7 +84,7 @@ def _nccl_call(
 
 
 def get_version() -> int:
-    return 22809
+    return 23007
 
 
 def get_build_version() -> int:
