@@ -16,6 +16,7 @@ _CLASSES = {
     "nccl": "kvstore.stores.device.NcclStore",
     "dist_sync": "kvstore.stores.remote.store.RemoteStore",
     "dist_async": "kvstore.stores.remote.store.AsyncStore",
+    "dist_allreduce": "kvstore.stores.allreduce.store.AllreduceStore",
 }
 _MXNET_NAMES = {
     "dist": "dist_sync",
@@ -38,4 +39,8 @@ def create(name: str = "local", **settings: Any) -> "KVStore":
         raise InvalidArgumentError(f"placement is for the device and nccl stores, not {name}")
     module, _, kind = path.rpartition(".")
     store: KVStore = getattr(importlib.import_module(module), kind)(name, checked)
+    if checked.timeline is not None:
+        from kvstore.stores.recording import record
+
+        record(store, checked.timeline, checked.job)
     return store

@@ -1,0 +1,1 @@
+"""`dist_allreduce`: no server. Each worker holds every key, and all make the same updates."""
