@@ -90,3 +90,16 @@ def test_integers_wrap_as_in_numpy(dtype):
         kv.init(0, values[0])
         kv.push(0, values)
         assert_same(kv.pull(0), total(values))
+
+
+def test_ctrl_c_leaves_no_threaded_sweep_half_done():
+    done = []
+
+    def function(table, first, stop):
+        done.extend(range(first, stop))
+        if len(done) == stop - first:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cpu._run_threaded(function, Segments.build(np.dtype("f"), [10] * 50).table, 1, ())
+    assert sorted(done) == list(range(50))

@@ -1,8 +1,8 @@
 """The host's backend: runs sweeps with numba, on several threads when they are large."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any
@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from kvstore.arrays.dtypes import DType, HostArray, Indices, widened
 from kvstore.arrays.intake import address_of
 from kvstore.kernels.cpu_formula import compiled
-from kvstore.kernels.cpu_sweep import MASTER, STREAM, kernel
+from kvstore.kernels.cpu_sweep import MASTER, STREAM_OUTS, STREAM_VALUE, kernel
 from kvstore.kernels.native import LINE_BYTES
-from kvstore.kernels.sweep import SIZE, Sweep
+from kvstore.kernels.sweep import SIZE, Operands, Sweep
 from kvstore.kernels.trace import Rule
 
+_SMALL_BYTES = 256 << 10  # a sweep of less stays in the cache and on one thread, come what may
 _THREAD_BYTES = 2 << 20  # less work than this does not repay waking a thread
+_SHARES_PER_THREAD = 8
 _STREAM_BYTES = 8 << 20
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _MAX_THREADS = min(_CORES, 8)  # memory is saturated well before a large host runs out of cores
@@ -55,16 +57,11 @@ def read(source: HostArray) -> HostArray:
     return source
 
 
-def run(sweep: Sweep, stream: bool = False) -> None:
-    """Do a sweep. `stream` says that it is a piece of one too large for the cache."""
-    _run(sweep, _NO_GRID, stream)
-
-
 def measure(sweep: Sweep) -> NDArray[np.float64]:
     assert sweep.rules is not None
     width = max(len(rule.program.squared) for rule in sweep.rules.rules)
     sums = np.zeros((sweep.segments.table.shape[1], width))
-    _run(sweep, sums, False)
+    run(sweep, sums=sums)
     return sums
 
 
@@ -76,9 +73,18 @@ def _link(rules: tuple[Rule, ...], dtype: DType) -> tuple[Indices, NDArray[np.fl
     return np.array(functions, np.int64), np.array(scalars, np.float64)
 
 
-def _run(sweep: Sweep, sums: NDArray[np.float64], stream: bool) -> None:
+def run(sweep: Sweep, stream: bool = False, sums: NDArray[np.float64] = _NO_GRID) -> None:
+    """Do a sweep. `stream` says that its outs are a piece of more than the cache holds."""
     (table, dtype, nbytes), sources, outs, divisor, rules, base, source_dtype = sweep
-    options = STREAM if stream or nbytes >= _STREAM_BYTES else 0
+    options, threads = STREAM_OUTS if stream else 0, 1
+    if nbytes >= _SMALL_BYTES:
+        readers = _width(outs)
+        if nbytes * readers >= _STREAM_BYTES:
+            options |= STREAM_OUTS
+        if readers or nbytes >= _STREAM_BYTES:  # whoever wants the value soon gets it in an out
+            options |= STREAM_VALUE
+        work = nbytes * max(1, _width(sources), readers)
+        threads = min(_MAX_THREADS, work // _THREAD_BYTES, table.shape[1])
     functions, scalars, choice = _NO_INDICES, _NO_GRID, _NO_INDICES
     if rules is not None:
         functions, scalars = _link(rules.rules, dtype)
@@ -87,23 +93,36 @@ def _run(sweep: Sweep, sums: NDArray[np.float64], stream: bool) -> None:
             choice = rules.choice
     function = kernel(dtype, dtype if source_dtype is None else source_dtype)
     rest = (base, *sources, *outs, divisor, functions, scalars, choice, sums, options)
-    if nbytes < 2 * _THREAD_BYTES or _MAX_THREADS == 1:
+    if threads < 2:
         function(table, 0, table.shape[1], *rest)
     else:
-        _run_threaded(function, table, min(_MAX_THREADS, nbytes // _THREAD_BYTES), rest)
+        _run_threaded(function, table, threads, rest)
+
+
+def _width(operands: Operands) -> int:
+    """The usual number of addresses in a row."""
+    return len(operands.addresses) // max(1, len(operands.starts) - 1)
 
 
 def _run_threaded(function: Any, table: Indices, threads: int, rest: tuple[Any, ...]) -> None:
-    ends = np.cumsum(table[SIZE])
-    cuts = np.searchsorted(ends, ends[-1] * np.arange(1, threads) // threads, "right").tolist()
-    mine, *others = pairwise([0, *cuts, len(ends)])
+    """Each thread takes the next share when it is free, so a busy core holds up little."""
+    ends, count = table[SIZE].cumsum(), min(_SHARES_PER_THREAD * threads, table.shape[1])
+    middles, total = ends - table[SIZE] // 2, ends.item(-1)
+    cuts = middles.searchsorted([total * n // count for n in range(1, count)]).tolist()
+    shares = pairwise([0, *cuts, len(ends)])
+
+    def work() -> None:
+        for first, stop in shares:
+            function(table, first, stop, *rest)
+
     futures = []
     try:
-        for share in others:
-            try:
-                futures.append(_pool().submit(function, table, *share, *rest))
-            except RuntimeError:  # pools stop before atexit handlers run
-                function(table, *share, *rest)
-        function(table, *mine, *rest)
+        with suppress(RuntimeError):  # pools stop before atexit handlers run
+            for _ in range(threads - 1):
+                futures.append(_pool().submit(work))
+        work()
     finally:
-        wait(futures)  # even on Ctrl-C: the threads are writing to the caller's arrays
+        work()  # even Ctrl-C leaves no sweep half done, nor a thread in the caller's arrays
+        for future in futures:
+            if not future.cancel():
+                future.result()

@@ -25,7 +25,8 @@ from kvstore.kernels.sweep import ASSIGN, OFFSET, ROW, SIZE, STATE, STRIDE, VALU
 
 # Bits of the kernel's `options`.
 MASTER = 1  # see `Rules.master`
-STREAM = 2  # write around the cache: the sweep is too large to stay in it
+STREAM_OUTS = 2  # write them around the cache, which spares reading them first
+STREAM_VALUE = 4  # likewise, where it is assigned
 
 _BLOCK = 512
 _BLOCK_BYTES = 8 * _BLOCK
@@ -96,7 +97,8 @@ def kernel(dtype: DType, source_dtype: DType) -> Any:
         total, widened_weight = stack_bytes(_BLOCK_BYTES), stack_bytes(_BLOCK_BYTES)
         rounded = stack_bytes(_BLOCK_BYTES)
         totals = pointer(total, Wide)
-        stream, master = bool(options & STREAM), bool(options & MASTER)
+        stream, stream_value = bool(options & STREAM_OUTS), bool(options & STREAM_VALUE)
+        master = bool(options & MASTER)
         for segment in range(first, stop):
             length, row = segments[SIZE, segment], segments[ROW, segment]
             offset, stride = segments[OFFSET, segment], segments[STRIDE, segment]
@@ -147,7 +149,7 @@ def kernel(dtype: DType, source_dtype: DType) -> Any:
                         if is_half and not only_copies:
                             _convert(pointer(rounded, Stored), Stored, pointer(summed, Wide), count)
                             result = rounded
-                        _copy(value, result, count * size, stream)
+                        _copy(value, result, count * size, stream_value)
                     else:
                         weight, state = value, segments[STATE, segment] + start * wide_size
                         if is_half and master:
@@ -163,7 +165,7 @@ def kernel(dtype: DType, source_dtype: DType) -> Any:
                             _convert(pointer(value, Stored), Stored, pointer(weight, Wide), count)
                 for target in range(out, out_stop):
                     _copy(outs[target] + (offset + start) * size, result, count * size, stream)
-        if stream:
+        if stream or stream_value:
             fence()
 
     line, number, grid = types.int64[::1], types.int64, types.float64[:, ::1]

@@ -30,6 +30,15 @@ class Rule(NamedTuple):
     scalars: tuple[float, ...]
 
 
+def _operator(name: str, is_reflected: bool = False) -> Callable[["Value", Operand], "Value"]:
+    def apply(own: "Value", other: Operand) -> "Value":
+        tape, left = own.tape, own.position
+        right = other.position if type(other) is Value else tape.position(other)
+        return Value(tape, (name, right, left) if is_reflected else (name, left, right))
+
+    return apply
+
+
 class Value:
     """One element of an array, as a symbol. It supports + - * /, abs, < and >."""
 
@@ -41,29 +50,11 @@ class Value:
         self.position = len(tape.operations)
         tape.operations.append(operation)
 
-    def __add__(self, other: Operand) -> "Value":
-        return self.tape.binary("add", self, other)
-
-    def __sub__(self, other: Operand) -> "Value":
-        return self.tape.binary("subtract", self, other)
-
-    def __rsub__(self, other: float) -> "Value":
-        return self.tape.binary("subtract", other, self)
-
-    def __mul__(self, other: Operand) -> "Value":
-        return self.tape.binary("multiply", self, other)
-
-    def __truediv__(self, other: Operand) -> "Value":
-        return self.tape.binary("divide", self, other)
-
-    def __rtruediv__(self, other: float) -> "Value":
-        return self.tape.binary("divide", other, self)
-
-    def __lt__(self, other: Operand) -> "Value":
-        return self.tape.binary("less", self, other)
-
-    def __gt__(self, other: Operand) -> "Value":
-        return self.tape.binary("less", other, self)
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("multiply")
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", is_reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", is_reflected=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", is_reflected=True)
 
     def __neg__(self) -> "Value":
         return self * -1.0
@@ -76,9 +67,6 @@ class Value:
 
     def __eq__(self, other: object) -> bool:
         raise TypeError("a formula compares elements with < and > only")
-
-    __radd__ = __add__
-    __rmul__ = __mul__
 
 
 class _Tape:
@@ -94,9 +82,6 @@ class _Tape:
         self.operations.append(("scalar", len(self.scalars)))
         self.scalars.append(float(operand))  # type: ignore[arg-type]
         return len(self.operations) - 1
-
-    def binary(self, name: str, left: Operand, right: Operand) -> Value:
-        return Value(self, (name, self.position(left), self.position(right)))
 
 
 def sqrt(x: Value) -> Value:
