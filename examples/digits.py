@@ -20,6 +20,19 @@ BATCH = 64  # over all workers and devices
 TRAINING = 22 * BATCH  # the other 389 images are held out
 
 
+def load():
+    """Images, labels and one-hot targets, shuffled in the same way on every worker."""
+    images, labels = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(images))
+    images, labels = (images[order] / 8 - 1).astype("float32"), labels[order]
+    return images, labels, np.eye(10, dtype="float32")[labels]
+
+
+def first_weights():
+    random = np.random.default_rng(1)
+    return [random.normal(0, 0.1, shape).astype("float32") for shape in SHAPES]
+
+
 def forward(weights, images):
     w1, b1, w2, b2 = weights
     hidden = np.tanh(images @ w1 + b1)
@@ -35,13 +48,16 @@ def gradients(weights, images, targets):
     return [images.T @ back, back.sum(axis=0), hidden.T @ error, error.sum(axis=0)]
 
 
+def accuracy(weights, images, labels):
+    """On the held-out images."""
+    _, logits = forward(weights, images[TRAINING:])
+    return np.mean(logits.argmax(axis=1) == labels[TRAINING:])
+
+
 def train(kv, gpus, epochs):
     """Returns the accuracy on held-out images."""
-    random = np.random.default_rng(0)  # the same on every worker
-    images, labels = load_digits(return_X_y=True)
-    order = random.permutation(len(images))
-    images, labels = (images[order] / 8 - 1).astype("float32"), labels[order]
-    targets = np.eye(10, dtype="float32")[labels]
+    random = np.random.default_rng(2)  # the same on every worker
+    images, labels, targets = load()
 
     if gpus:
         from cupy import asarray
@@ -54,8 +70,7 @@ def train(kv, gpus, epochs):
             replicas.append([asarray(np.empty(shape, "float32")) for shape in SHAPES])
     weights = list(zip(*replicas, strict=True))  # for each key, an array on each device
 
-    first = [random.normal(0, 0.1, shape).astype("float32") for shape in SHAPES]
-    kv.broadcast(KEYS, first, out=weights)
+    kv.broadcast(KEYS, first_weights(), out=weights)
     sgd = kvstore.optimizer.create("sgd", learning_rate=0.2, rescale_grad=1 / BATCH)
     kv.set_optimizer(sgd)
 
@@ -70,8 +85,10 @@ def train(kv, gpus, epochs):
             # Sum over devices and workers, update once, and copy the new weights to each device.
             kv.pushpull(KEYS, list(zip(*grads, strict=True)), out=weights)
 
-    _, logits = forward(kv.pull(KEYS), images[TRAINING:])
-    return np.mean(logits.argmax(axis=1) == labels[TRAINING:])
+    kv.barrier()  # in dist_async, the others may still be pushing
+    trained = first_weights()
+    kv.pull(KEYS, out=trained)
+    return accuracy(trained, images, labels)
 
 
 def main(arguments=None):
@@ -92,11 +109,11 @@ def main(arguments=None):
             kv.set_gradient_compression({"type": options.compression})
         wants_gpus = options.fake_gpus or kv.type in ("device", "nccl")
         gpus = kvstore.parallel.available_gpus() if wants_gpus else []
-        accuracy = train(kv, gpus, options.epochs)
+        score = train(kv, gpus, options.epochs)
         if options.save:
             kv.save(options.save)
         if kv.rank == 0:
-            print(f"accuracy on held-out images: {accuracy:.1%}")
+            print(f"accuracy on held-out images: {score:.1%}")
 
 
 if __name__ == "__main__":
