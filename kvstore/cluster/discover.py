@@ -36,6 +36,11 @@ class Cluster:
     token: str | None = field(repr=False)
     tls: Path | None
     _owned: ExitStack = field(default_factory=ExitStack, repr=False, compare=False)
+    _keys: ExitStack = field(default_factory=ExitStack, repr=False, compare=False)
+
+    def delete_keys(self) -> None:
+        """If `tls` is a throw-away folder, remove it. Once that is done, no kill can leave it."""
+        self._keys.close()
 
     def close(self) -> None:
         """Give up what `discover` started. A server that others use stays until they have gone."""
@@ -51,9 +56,10 @@ def discover(settings: Settings) -> Cluster:
     worker = identity(settings)
     if settings.servers:
         return Cluster(*worker, settings.servers, settings.token, settings.tls)
+    options = [f"--timeline={settings.timeline}"] if settings.timeline else []
     with ExitStack() as owned:
         if worker.num_workers == 1:
-            server = owned.enter_context(ServerProcess())
+            server = owned.enter_context(ServerProcess(*options))
             return Cluster(*worker, (server.address,), server.token, None, owned.pop_all())
         engine = find_engine(settings)
         if engine is None or engine.name not in _RENDEZVOUS:
@@ -63,10 +69,12 @@ def discover(settings: Settings) -> Cluster:
                 "or mpiexec"
             )
         meeting = _RENDEZVOUS[engine.name](engine, settings.timeout)
-        return _serve_on_each_host(worker, meeting, owned)
+        return _serve_on_each_host(worker, meeting, options, owned)
 
 
-def _serve_on_each_host(worker: Identity, meeting: Rendezvous, owned: ExitStack) -> Cluster:
+def _serve_on_each_host(
+    worker: Identity, meeting: Rendezvous, options: list[str], owned: ExitStack
+) -> Cluster:
     """The first worker of each host, its owner, starts a server that all the workers use."""
     here = host_id()
     workers = meeting.all_gather(
@@ -76,14 +84,14 @@ def _serve_on_each_host(worker: Identity, meeting: Rendezvous, owned: ExitStack)
     neighbours = [rank for rank, other in enumerate(workers) if other["host"] == here]
     owner = neighbours[0]
 
-    name, tls = "127.0.0.1", None
+    name, tls, keys = "127.0.0.1", None, owned.enter_context(ExitStack())
     if len(neighbours) < len(workers):
         name = os.environ.get("KVSTORE_HOST", "").strip("[] ").lower() or meeting.reachable_host()
-        tls = Path(owned.enter_context(tempfile.TemporaryDirectory(prefix="kvstore-tls-")))
+        tls = Path(keys.enter_context(tempfile.TemporaryDirectory(prefix="kvstore-tls-")))
         _exchange_certificates(meeting, owner, name, tls)
+        options = [*options, f"--tls={tls}", "--require-client-certificate"]
 
     def serve() -> str:
-        options = [f"--tls={tls}", "--require-client-certificate"] if tls else []
         server = ServerProcess(*options, host=_interface_for(name), token=token)
         owned.callback(server.release)
         # The engine may have bound the owner to one core; the server works for the whole host.
@@ -93,7 +101,7 @@ def _serve_on_each_host(worker: Identity, meeting: Rendezvous, owned: ExitStack)
 
     servers = tuple(map(Address.parse, _on_owners(meeting, owner, serve).values()))
     meeting.close()
-    return Cluster(*worker, servers, token, tls, owned.pop_all())
+    return Cluster(*worker, servers, token, tls, owned.pop_all(), keys)
 
 
 def _exchange_certificates(meeting: Rendezvous, owner: int, name: str, folder: Path) -> None:
@@ -105,7 +113,7 @@ def _exchange_certificates(meeting: Rendezvous, owner: int, name: str, folder: P
 
     hosts = _on_owners(meeting, owner, issue)
     if meeting.rank != owner:
-        # A copy, since the owner removes its folder when it closes.
+        # A copy, since the owner soon removes its folder.
         for file in ("client.pem", "client.key"):
             shutil.copy(Path(hosts[owner]["folder"], file), folder)
     (folder / "ca.pem").write_text("".join(host["authority"] for host in hosts.values()))

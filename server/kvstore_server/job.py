@@ -3,10 +3,8 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
 from kvstore.errors import (
-    CheckpointError,
     InvalidArgumentError,
     KVStoreError,
     PeerLostError,
@@ -16,6 +14,7 @@ from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire import messages
 from kvstore.wire.buffers import Pool
 from kvstore_server.coordinator import Coordinator
+from kvstore_server.history import History, Keeper
 from kvstore_server.order import Order
 from kvstore_server.roster import Roster, ranks_in_words
 from kvstore_server.rounds import Round, Rounds
@@ -29,14 +28,6 @@ log = logging.getLogger("kvstore.server")
 _READS = DENSE_READS | {pb.PULL_ROWS}
 _AFTER_OWN_PUSHES = frozenset({pb.CONFIGURE, pb.CHECKPOINT, pb.FLUSH})
 _QUEUED = _READS | _AFTER_OWN_PUSHES | {pb.PUSH, pb.PUSH_ROWS}
-
-
-class Keeper(Protocol):
-    """Saves and restores a job, on a server that keeps checkpoints."""
-
-    def save(self, job: "Job", step: int) -> None: ...
-
-    def restore(self, job: "Job", step: int) -> None: ...
 
 
 class Job:
@@ -63,43 +54,36 @@ class Job:
         self.coordinator = Coordinator(self) if settings.server_index == 0 else None
         self.first_optimizer: pb.Optimizer | None = None  # of this generation
         self.failure: KVStoreError | None = None
-        self.first_step = self.step = self.last_step = self.version = 0
-        self.saved_steps: list[int] = []  # the checkpoints that it could begin from
-        self.before_new_step: Callable[[], None] | None = None
+        self.history = History(self, keeper)
+        self.first_step = self.step = self.last_step = 0
+        self.version = self.applied_version = 0  # the log may be known further than it is applied
         self.is_halted = False  # saved for the last time, so it must do no more
-        self._saved_period = 0
-        self._keeper = keeper
-        self._is_restored = False
+        self._counts_rounds = keeper is not None
         self._on_departure = on_departure
         self._first_steps: dict[int, int] = {}  # of ranks that entered late
         self._events: deque[Round[Task] | Task] = deque()
         self._is_working = False
         self._handlers: dict[int, Callable[[Task], dict[str, object] | None]] = {
             pb.PING: lambda task: None,
-            pb.WRITE: self.updates.write,
+            pb.WRITE: self._write,
             pb.LOOKUP: self._look_up,
             pb.CREATE: self._create,
+            pb.DISCARD: lambda task: self.shard.discard(task.session),
             pb.OPEN: self._open,
             pb.SET_COUNTS: lambda task: self.shard.set_counts(task.header.keys),
             pb.LOG: self._learn,
             pb.NORMS: self._take_totals,
-            pb.RESTORE: self._restore,
+            pb.RESTORE: self.history.restore,
             pb.INQUIRE: lambda task: {"waits": self.waits(task.session.rank)},
         }
 
     @property
-    def can_resume(self) -> bool:
-        """Whether the table and the workers' unanswered requests are all there is to this job."""
-        roster, shard = self.roster, self.shard
-        is_plain = not self.is_elastic and (not self.is_ordered or len(self.settings.servers) < 2)
-        has_everyone = len(roster.sessions) == self.settings.num_workers
-        all_open = sum(map(shard.is_open, shard.records)) == len(shard.table.entries)
-        pushes = [event for event in self._events if isinstance(event, Task) and event.is_push]
-        pushes += [
-            t for t in self.rounds.queued() if t.is_push and t.unserved < len(t.bundle.parts)
-        ]
-        is_quiet = not pushes and (self.rounds.is_idle or not self.is_ordered)
-        return is_plain and has_everyone and all_open and is_quiet
+    def has_unanswered_changes(self) -> bool:
+        """Whether a push that its worker would send again has already had some effect."""
+        is_applied = any(isinstance(event, Task) and event.is_push for event in self._events)
+        is_begun = any(t.is_push and t.unserved < len(t.bundle.parts) for t in self.rounds.queued())
+        is_committed = self.is_ordered and not self.rounds.is_idle
+        return is_applied or is_begun or is_committed or bool(self.updates.open_offers())
 
     def handle(self, task: Task) -> None:
         kind, session = task.kind, task.session
@@ -225,29 +209,29 @@ class Job:
 
     def _say_goodbye(self, task: Task) -> None:
         header, session = task.header, task.session
-        cause = f"stopped: {header.error.message}" if header.HasField("error") else None
+        cause = (
+            f"stopped: {messages.read_error(header.error)}" if header.HasField("error") else None
+        )
         if header.error.code == pb.Error.ROLLED_BACK:
             self.fail(messages.read_error(header.error))
-        if cause is None and not header.leaving and not self.is_ordered and self.failure is None:
-            self.roster.closed.add(session.rank)
-            self._check_closed()  # now, so that this worker hears of it too
+        session.has_closed = cause is None
         if not self.settings.asynchronous:  # this server may have had no share in the last steps
             self.last_step = max(self.last_step, header.step)
         session.answer(task)
         self.depart(session, cause, header.leaving)
 
     def _check_closed(self) -> None:
-        if self.is_ordered:
+        if self.is_ordered or self.failure is not None:
             return
         for parts, missing in self.rounds.waits():
             if closed := sorted(self.roster.closed.intersection(missing)):
-                self.fail(
-                    PeerLostError(
-                        f"{ranks_in_words(closed)} closed its store without pushing "
-                        f"{self.shard.name_of(parts)}, which others have pushed; a worker with "
-                        "fewer batches should call leave()"
-                    )
+                error = PeerLostError(
+                    f"{ranks_in_words(closed)} closed its store without pushing "
+                    f"{self.shard.name_of(parts)}, which others have pushed; a worker with "
+                    "fewer batches should call leave()"
                 )
+                log.warning("job %r: %s", self.name, error)
+                self.fail(error)
                 return
 
     def _enqueue(self, task: Task) -> None:
@@ -289,21 +273,22 @@ class Job:
             self._notice_stall()
 
     def _may_apply(self, due: Round[Task]) -> bool:
-        step = self.version if self.settings.asynchronous else due.pushes[0].step
-        if step > self.step:
-            if self.before_new_step is not None:
-                self.before_new_step()
+        if self.settings.asynchronous:
+            return True
+        if (step := due.pushes[0].step) > self.step:
+            if self.history.before_new_step is not None:
+                self.history.before_new_step()
                 return False
             self.step = step
         minimum = self.settings.min_workers
-        if len(due.pushes) < minimum and not self.settings.asynchronous:
+        if len(due.pushes) < minimum:
             name = self.shard.name_of(due.parts)
             self.fail(PeerLostError(f"{name}: fewer than min_workers={minimum} are left to push"))
         return self.failure is None
 
     def _finish(self, applied: Iterable[Round[Task]]) -> None:
         for each in applied:
-            if self._keeper is not None:
+            if self._counts_rounds:
                 self.shard.rounds_applied.update(each.parts)
             self._events += self.rounds.finish(each)
 
@@ -315,8 +300,9 @@ class Job:
         if released is None:
             return False
         entry, tasks = released
-        if self.settings.asynchronous:
-            pass  # membership does not matter to its rounds
+        self.applied_version += entry.writes
+        if self.settings.asynchronous:  # membership does not matter to its rounds
+            self.step = max(self.step, entry.step * entry.writes)
         elif entry.event == pb.LogEntry.ENTERED:
             self._first_steps[entry.rank] = entry.step
             self.rounds.enter(entry.rank, entry.step)
@@ -332,7 +318,7 @@ class Job:
         if kind == pb.CONFIGURE:
             self._answer_with(self._configure, task)
         elif kind == pb.CHECKPOINT:
-            self._answer_with(self._checkpoint, task)
+            self._answer_with(self.history.mark, task)
         elif kind not in _READS:
             task.drop_payload()
             session.answer(task)
@@ -367,12 +353,19 @@ class Job:
         else:
             task.session.answer(task, **(fields or {}))  # type: ignore[arg-type]
 
+    def _write(self, task: Task) -> None:
+        self.history.is_amid_change = True
+        self.updates.write(task)
+
     def _look_up(self, task: Task) -> dict[str, object]:
         names = filter(self.shard.is_open, map(messages.read_key_name, task.header.keys))
         return {"keys": self.shard.describe(list(names)), "state": self.state(task.session)}
 
     def _create(self, task: Task) -> dict[str, object]:
-        return {"keys": self.shard.create(task.header.keys, task.session, task.header.dry_run)}
+        header = task.header
+        if header.dry_run:
+            return {"planned_bytes": self.shard.plan(header.keys, header.planned_bytes)}
+        return {"keys": self.shard.create(header.keys, task.session)}
 
     def _open(self, task: Task) -> None:
         self.shard.open(task.session)
@@ -406,19 +399,3 @@ class Job:
     def _take_totals(self, task: Task) -> None:
         self._finish(self.updates.take_totals(task.header.norms))
         self._work()
-
-    def _checkpoint(self, task: Task) -> None:
-        period = task.header.period
-        if self._keeper is not None and (period == 0 or period > self._saved_period):
-            self._saved_period = max(period, self._saved_period)
-            self.step = self.version if self.settings.asynchronous else task.header.step
-            self._keeper.save(self, self.step)
-
-    def _restore(self, task: Task) -> dict[str, object]:
-        step = task.header.step
-        if self._keeper is not None and self.saved_steps and not self._is_restored:
-            self._keeper.restore(self, step)
-            self._is_restored = True
-        if step != self.first_step:
-            raise CheckpointError(f"the job began at step {self.first_step}, not at {step}")
-        return {"state": self.state(task.session)}

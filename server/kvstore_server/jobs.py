@@ -7,7 +7,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from kvstore.errors import InvalidArgumentError, LimitError, PeerLostError, RolledBackError
+from kvstore.errors import (
+    InvalidArgumentError,
+    LimitError,
+    PeerLostError,
+    RolledBackError,
+    ServerError,
+)
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire.buffers import Pool, SharedMemory
 from kvstore.wire.lanes import Lane
@@ -24,6 +30,7 @@ MAX_JOBS = 1024
 _SHARED_SETTINGS = ("num_workers", "asynchronous", "mean", "staleness", "min_workers", "servers")
 _LATE_SECONDS = 10  # how long a quorum waits for the rest, and a failure waits to be heard
 _EMPTY_SECONDS = 1800  # how long a job that everybody has closed waits for ranks that never came
+_RESTARTED = "the server has restarted from a checkpoint"
 
 
 class Jobs:
@@ -38,11 +45,16 @@ class Jobs:
         self._snapshots = snapshots
         self._pool = Pool()
         self._sessions: dict[bytes, Session] = {}
+        self._awaiting: set[int] = set()  # runs that are empty, and expect a rank any moment
         self._started = time.monotonic()
 
     @property
     def has_workers(self) -> bool:
-        return any(job.roster.sessions for job in self.jobs)
+        """Whether any is connected, may yet resume, or is about to come."""
+        return bool(self._awaiting) or any(
+            not (session.is_revived or (session.is_over and session.is_cut_off))
+            for session in self._sessions.values()
+        )
 
     def restore_all(self) -> None:
         """Bring back each job from its latest checkpoint, for workers that are waiting."""
@@ -52,6 +64,8 @@ class Jobs:
             for worker in saved.workers:
                 session = self._admit(job, worker.digest, worker.rank, worker.worker, 0)
                 session.changes, session.is_revived = worker.changes, True
+                session.has_had_lane = True
+            self._loop.later(_EMPTY_SECONDS, partial(self._expire_revived, job))
             return job
 
         if self._snapshots is not None:
@@ -60,17 +74,16 @@ class Jobs:
     def join(self, request: pb.JoinRequest, peer: str, lifeline: object) -> pb.Welcome:
         secret = request.session or secrets.token_bytes(SESSION_BYTES)
         session = self._resume(request) if request.session else self._enter(request, secret)
-        session.peer, session.lifeline = peer, lifeline
+        session.peer, session.lifeline, session.is_cut_off = peer, lifeline, False
         job = session.job
         if session.is_revived:
             session.is_revived = False
-            for other in job.roster.sessions.values():  # they have had no reason to hurry so far
-                self._loop.later(_LATE_SECONDS, partial(self._expire, other, None))
+            self._loop.later(_LATE_SECONDS, partial(self._expire_revived, job))
         return pb.Welcome(
             session=secret,
             run=job.run,
             changes=session.changes,
-            saved_steps=job.saved_steps,
+            saved_steps=job.history.on_offer,
             server_instance=self.instance,
         )
 
@@ -79,6 +92,7 @@ class Jobs:
             self._loop.later(RESUME_SECONDS, partial(self._expire, session, lifeline))
             if session.lifeline is lifeline:
                 session.is_cut_off = True
+                self._notice_if_empty()
 
     def attach(
         self, secret: bytes, acknowledged: int, lane: Lane, shared: SharedMemory | None
@@ -102,18 +116,27 @@ class Jobs:
 
     def _resume(self, request: pb.JoinRequest) -> Session:
         session = self._sessions.get(_digest(request.session))
-        if session is not None and not session.is_over:
-            session.is_cut_off = False
+        if session is not None and (session.has_closed or not session.is_over):
             return session
-        if self._snapshots is not None and request.server_instance != self.instance:
-            raise RolledBackError("the server has restarted from a checkpoint")
-        raise PeerLostError(
-            f"the server no longer knows rank {request.rank} of job {request.job!r}: it has "
-            "restarted, or it lost touch with this worker and went on without it"
-        )
+        if request.server_instance == self.instance:
+            raise PeerLostError(
+                f"the server lost touch with rank {request.rank} of job {request.job!r}, "
+                "and took it for dead"
+            )
+        if self._snapshots is not None:
+            raise RolledBackError(_RESTARTED)
+        raise ServerError("it has restarted, and has no --checkpoint-dir to restore the job from")
 
     def _enter(self, request: pb.JoinRequest, secret: bytes) -> Session:
         _check(request)
+        if own := self._own_session(request):
+            if not own.has_had_lane and request.run in (0, own.job.run):  # its Welcome was cut
+                del self._sessions[own.digest]
+                own.digest = _digest(secret)
+                self._sessions[own.digest] = own
+                return own
+            if self._snapshots is not None:  # it may be here before its GOODBYE, which says so
+                own.job.fail(RolledBackError("a server has restarted from a checkpoint"))
         self._clear_the_way(request)
         job = self._find_run(request)
         if job is None:
@@ -121,12 +144,21 @@ class Jobs:
                 raise LimitError(f"a server holds at most {MAX_JOBS} jobs")
             job = self._add(request, request.run or secrets.randbits(63) + 1)
             if self._snapshots is not None:
-                job.saved_steps = self._snapshots.saved_steps(job)
+                self._snapshots.adopt(job)
         session = self._admit(job, _digest(secret), request.rank, request.worker, request.process)
         log.info("job %r: rank %d of %d joined", job.name, request.rank, request.num_workers)
         if job.is_elastic and len(job.roster.sessions) == request.min_workers:
             self._loop.later(_LATE_SECONDS, partial(_go_on_without_absent, job))
         return session
+
+    def _own_session(self, request: pb.JoinRequest) -> Session | None:
+        """The session that this very worker already has in a run that has not failed."""
+        for job in self.jobs:
+            if job.name == request.job and job.failure is None:
+                holder = job.roster.sessions.get(request.rank)
+                if holder is not None and holder.worker == request.worker != 0:
+                    return holder
+        return None
 
     def _clear_the_way(self, request: pb.JoinRequest) -> None:
         """End what is left of earlier runs that this worker's coming shows to be over."""
@@ -134,10 +166,8 @@ class Jobs:
         for job in [job for job in self.jobs if job.name == request.job]:
             roster = job.roster
             if any(session.is_revived for session in roster.sessions.values()):
-                job.fail(RolledBackError("the server has restarted from a checkpoint"))
-                for session in list(roster.sessions.values()):
-                    if session.is_revived:
-                        job.depart(session, cause="did not come back")
+                job.fail(RolledBackError(_RESTARTED))
+                self._expire_revived(job)
             elif holder := roster.sessions.get(rank):
                 if holder.is_cut_off:
                     job.depart(holder, cause="died, and has been restarted")
@@ -182,6 +212,12 @@ class Jobs:
             session.job.depart(session, cause="died or stopped answering")
             session.discard()
             self._sessions.pop(session.digest, None)
+            self._notice_if_empty()
+
+    def _expire_revived(self, job: Job) -> None:
+        for session in list(job.roster.sessions.values()):
+            if session.is_revived:
+                job.depart(session, cause="did not come back after the server's restart")
 
     def _after_departure(self, session: Session) -> None:
         job = session.job
@@ -190,13 +226,21 @@ class Jobs:
             self._sessions.pop(session.digest, None)
         if job.roster.sessions:
             return
-        if self._snapshots is not None and job.failure is None and not job.is_halted:
-            self._snapshots.save(job, max(job.step, job.last_step))
-        if job.roster.expected:
-            delay = _LATE_SECONDS if job.failure or job.is_elastic else _EMPTY_SECONDS
-            self._loop.later(delay, partial(self._remove_if_empty, job.run))
-        else:
+        if self._snapshots is not None and not (job.is_halted or session.is_revived):
+            self._snapshots.save_ended(job, session.has_closed)
+        if not job.roster.expected:
             self._remove(job)
+            return
+        delay = _LATE_SECONDS if job.failure or job.is_elastic else _EMPTY_SECONDS
+        self._loop.later(delay, partial(self._remove_if_empty, job.run))
+        self._awaiting.add(job.run)
+        self._loop.later(_LATE_SECONDS, partial(self._stop_awaiting, job.run))
+
+    def _stop_awaiting(self, run: int) -> None:
+        self._awaiting.discard(run)
+        self._notice_if_empty()
+
+    def _notice_if_empty(self) -> None:
         if self.on_empty is not None and not self.has_workers:
             self.on_empty()
 
@@ -208,6 +252,7 @@ class Jobs:
     def _remove(self, job: Job) -> None:
         if job in self.jobs:
             self.jobs.remove(job)
+            self._awaiting.discard(job.run)
             job.release()
 
 

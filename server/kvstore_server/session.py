@@ -46,6 +46,8 @@ class Session:
         self.shared: SharedMemory | None = None
         self.lifeline: object = None  # stands for the open Join call
         self.is_over = False
+        self.has_had_lane = False
+        self.has_closed = False  # by its own choice, and it may not have the reply yet
         self.is_cut_off = False  # its Join call has ended, and it may yet resume
         self.is_revived = False  # known from a checkpoint, and not heard from since
         self.step = 0
@@ -67,6 +69,7 @@ class Session:
         self.detach()
         self._acknowledge(acknowledged)
         self.lane, self.shared, self._watches_writes = lane, shared, False
+        self.has_had_lane = True
         self._loop.watch(lane, self)
         lane.send(pb.Reply(attached=True, acknowledged=self._received).SerializeToString())
         for header, payload, _ in self._kept:
@@ -130,7 +133,7 @@ class Session:
     def accept(self, header: Any) -> None:
         task, self._arriving = self._arriving, None
         assert task is not None
-        task.complete(self._pool)
+        task.complete()
         self._received += 1
         self.cost += task.cost
         self.bytes_in += task.size

@@ -9,14 +9,16 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from google.protobuf import json_format
 
 from kvstore.checkpoint import folder
 from kvstore.checkpoint.contents import tensor_of
+from kvstore.checkpoint.folder import MANIFEST
 from kvstore.checkpoint.tensors import Batch
-from kvstore.errors import CheckpointError, KVStoreError
+from kvstore.errors import CheckpointError, KVStoreError, PeerLostError
 from kvstore.table import VALUE, state_names
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire import messages
@@ -26,6 +28,10 @@ from kvstore_server.loop import Loop
 log = logging.getLogger("kvstore.server")
 
 _BOUNDARY_SECONDS = 2  # how long a server that is stopping waits for a step to end
+# One server can be writing a marked checkpoint while another has finished the one after it.
+_MARKED_TO_KEEP = 3
+_UNMARKED = "unmarked"  # a file in a checkpoint that the job's other servers may lack
+_PAUSED = "paused"  # a checkpoint from mid-step, of use only to workers that lose nothing by it
 
 
 class Schedule(NamedTuple):
@@ -43,25 +49,19 @@ class Snapshots:
         self._writer = ThreadPoolExecutor(1, "kvstore-checkpoint")
         self._writing: Future[None] = self._writer.submit(lambda: None)
         self._unreadable: set[Path] = set()
+        self._owners: WeakValueDictionary[str, Job] = WeakValueDictionary()  # the latest runs
 
-    def save(self, job: Job, step: int) -> None:
-        """Copy the shard, and write the copy in the background."""
-        if not job.shard.records:
-            return
-        if not job.shard.is_whole:
-            log.warning("job %r: step %d was not saved, as a push is half applied", job.name, step)
-            return
-        self.finish()  # a slow disk slows the job, and does not pile up copies
-        table, weights, state = job.shard.table, list[Batch](), list[Batch]()
-        for record in job.shard.records.values():
-            entry = record.entry
-            for name in (VALUE, *state_names(entry.spec, table.optimizer)):
-                copy = table.array(entry, name).copy()
-                tensor = tensor_of(entry.spec, name)._replace(shape=copy.shape)
-                (state if name else weights).append(Batch([tensor], [copy]))
-        contents = json_format.MessageToDict(_describe(job, step))
-        path = self._folder(job.name) / f"step-{step}"
-        self._writing = self._writer.submit(self._write, path, contents, weights, state)
+    def save(self, job: Job, is_marked: bool) -> None:
+        """Copy the shard, which is at the end of a step, and write the copy in the background."""
+        self._save_as(f"step-{job.history.number}", job, is_marked)
+
+    def save_ended(self, job: Job, has_closed: bool) -> None:
+        """Save a job that its last worker has left, by choice if that `has_closed`."""
+        if has_closed and job.failure is None and job.rounds.is_idle:
+            job.step = max(job.step, job.last_step)
+            self.save(job, is_marked=False)
+        elif isinstance(job.failure, PeerLostError | None) and job.history.is_between_steps:
+            self.save(job, is_marked=False)
 
     def finish(self) -> None:
         """Wait for the disk."""
@@ -71,43 +71,58 @@ class Snapshots:
         """Stop each job at the end of a step and save it; call `then` when all are on disk."""
         running = [job for job in jobs if job.roster.sessions and job.failure is None]
 
-        def halt(job: Job | None) -> None:
-            if job in running:
-                running.remove(job)
-                if job.failure is None:
-                    self.save(job, job.step)
-                job.is_halted = True
-            if not running:  # the loop goes on meanwhile, so that the last replies get out
-                self._writing.add_done_callback(lambda _: self._loop.call(then))
+        def halt(job: Job, is_new_step: bool = False) -> None:
+            if job not in running:
+                return
+            running.remove(job)
+            if job.failure is None:
+                self._save_last(job, is_new_step)
+            job.is_halted = True
+            if not running:
+                stop()
 
+        def stop() -> None:  # the loop goes on meanwhile, so that the last replies get out
+            self._writing.add_done_callback(lambda _: self._loop.call(then))
+
+        if not running:
+            stop()
         for job in list(running):
-            job.before_new_step = partial(halt, job)
-            self._loop.later(0 if job.shard.is_level else _BOUNDARY_SECONDS, partial(halt, job))
-        halt(None)
+            if job.history.is_between_steps:
+                halt(job)
+            else:
+                job.history.before_new_step = partial(halt, job, True)
+                self._loop.later(_BOUNDARY_SECONDS, partial(halt, job))
 
-    def saved_steps(self, job: Job) -> list[int]:
+    def adopt(self, job: Job) -> None:
+        """Offer a new run its name's checkpoints. Earlier runs may no longer add to them."""
         self.finish()
-        return sorted(self._checkpoints(self._folder(job.name)))
+        self._owners[job.name] = job
+        job.history.on_offer = sorted(self._checkpoints(self._folder(job.name)))
 
-    def restore(self, job: Job, step: int) -> None:
-        """Begin a new run at `step`. Later checkpoints are of a history that it now replaces."""
+    def restore(self, job: Job, number: int) -> None:
+        """Begin a run from a checkpoint. Later ones are of a history that it now replaces."""
         checkpoints = self._checkpoints(self._folder(job.name))
-        if step not in checkpoints:
-            raise CheckpointError(f"job {job.name!r} has no checkpoint of step {step}")
-        with _opened(checkpoints[step]) as (checkpoint, saved):
+        if number not in checkpoints:
+            raise CheckpointError(f"job {job.name!r} has no checkpoint of step {number}")
+        with _opened(checkpoints[number]) as (checkpoint, saved):
             _load(job, checkpoint, saved)
-        for later in (path for number, path in checkpoints.items() if number > step):
-            shutil.rmtree(later)
+        _remove(self._folder(job.name) / _PAUSED)
+        for later in (path for each, path in checkpoints.items() if each > number):
+            _remove(later)
 
     def revive_all(self, new_job: Callable[[pb.Snapshot], Job]) -> None:
         """Load each job that had workers at its latest readable checkpoint, for them to resume."""
         for job_folder in sorted(self._root.glob("job-*")):
             failure = None
-            for _, path in sorted(self._checkpoints(job_folder).items(), reverse=True):
+            paths = [path for _, path in sorted(self._checkpoints(job_folder).items())]
+            paths += [manifest.parent for manifest in job_folder.glob(f"{_PAUSED}/{MANIFEST}")]
+            for path in reversed(paths):
                 try:
                     with _opened(path) as (checkpoint, saved):
                         if saved.workers:
-                            _load(new_job(saved), checkpoint, saved)
+                            self._owners[saved.settings.job] = job = new_job(saved)
+                            _load(job, checkpoint, saved)
+                            job.history.is_amid_change = path.name == _PAUSED
                     break
                 except CheckpointError as error:
                     log.error("%s; trying an earlier checkpoint", error)
@@ -117,41 +132,94 @@ class Snapshots:
                 if failure is not None:
                     raise failure
 
+    def _save_last(self, job: Job, is_new_step: bool) -> None:
+        is_behind = any(task.is_push and task.step <= job.step for task in job.rounds.queued())
+        if job.history.is_between_steps or (is_new_step and not is_behind):
+            self.save(job, is_marked=False)
+        elif job.history.can_resume:
+            self._save_as(_PAUSED, job, is_marked=False)
+        else:
+            log.warning("job %r was not saved, as it is in the middle of a step", job.name)
+
+    def _save_as(self, name: str, job: Job, is_marked: bool) -> None:
+        if not job.shard.records or self._owners.get(job.name) is not job:
+            return
+        if not job.shard.is_whole:
+            log.warning("job %r was not saved, as a push is half applied", job.name)
+            return
+        self.finish()  # a slow disk slows the job, and does not pile up copies
+        path = self._folder(job.name) / name
+        contents = {"shard": json_format.MessageToDict(_describe(job))}
+        write = partial(folder.write, path, contents, *_copies(job))
+        is_sharded = len(job.settings.servers) > 1
+        self._writing = self._writer.submit(self._write, path, write, is_marked, is_sharded)
+
     def _folder(self, job: str) -> Path:
         # The name is a worker's text, so only a harmless likeness of it goes into the path.
         likeness = re.sub(r"[^A-Za-z0-9_-]", "_", job)[:48]
         return self._root / f"job-{likeness}-{hashlib.sha256(job.encode()).hexdigest()[:16]}"
 
     def _checkpoints(self, job_folder: Path) -> dict[int, Path]:
-        paths = {manifest.parent for manifest in job_folder.glob(f"step-*/{folder.MANIFEST}")}
+        paths = {manifest.parent for manifest in job_folder.glob(f"step-*/{MANIFEST}")}
         numbered = ((path.name.removeprefix("step-"), path) for path in paths - self._unreadable)
         return {int(number): path for number, path in numbered if number.isdecimal()}
 
-    def _write(self, path: Path, contents: Any, weights: list[Batch], state: list[Batch]) -> None:
+    def _write(
+        self, path: Path, write: Callable[[], None], is_marked: bool, is_sharded: bool
+    ) -> None:
         try:
-            folder.write(path, {"shard": contents}, weights, state)
+            is_new = not (path / MANIFEST).exists()
+            write()
             self._unreadable.discard(path)
-            for _, old in sorted(self._checkpoints(path.parent).items())[: -self._keep]:
-                (old / folder.MANIFEST).unlink()  # first, so that half of it is never on offer
-                shutil.rmtree(old)
+            if is_marked:
+                (path / _UNMARKED).unlink(missing_ok=True)
+            elif is_new:
+                (path / _UNMARKED).touch()
+            if path.name != _PAUSED:
+                _remove(path.parent / _PAUSED)
+                self._prune(path.parent, is_sharded)
         except Exception as error:
             log.error("a checkpoint was not saved: %s", error)
 
+    def _prune(self, job_folder: Path, is_sharded: bool) -> None:
+        paths = [path for _, path in sorted(self._checkpoints(job_folder).items())]
+        marked = [path for path in paths if is_sharded and not (path / _UNMARKED).exists()]
+        for path in set(paths[: -self._keep]) - set(marked[-_MARKED_TO_KEEP:]):
+            _remove(path)
 
-def _describe(job: Job, step: int) -> pb.Snapshot:
+
+def _remove(path: Path) -> None:
+    if path.exists():
+        (path / MANIFEST).unlink(missing_ok=True)  # first, so that half of it is never on offer
+        shutil.rmtree(path)
+
+
+def _copies(job: Job) -> tuple[list[Batch], list[Batch]]:
+    """Of the weights, and of the optimizer's state."""
+    table, weights, state = job.shard.table, list[Batch](), list[Batch]()
+    for record in job.shard.records.values():
+        entry = record.entry
+        for name in (VALUE, *state_names(entry.spec, table.optimizer)):
+            copy = table.array(entry, name).copy()
+            tensor = tensor_of(entry.spec, name)._replace(shape=copy.shape)
+            (state if name else weights).append(Batch([tensor], [copy]))
+    return weights, state
+
+
+def _describe(job: Job) -> pb.Snapshot:
     optimizer = job.shard.table.optimizer
     saved = pb.Snapshot(
         settings=job.settings,
         run=job.run,
-        step=step,
-        version=job.version,
+        step=job.step,
+        version=job.applied_version,
         generation=job.updates.generation,
         first_optimizer=job.first_optimizer,
         optimizer=messages.optimizer_message(optimizer.describe()) if optimizer else None,
         learning_rate=job.updates.learning_rate,
         keys=job.shard.describe(list(filter(job.shard.is_open, job.shard.records))),
     )
-    if job.can_resume:
+    if job.history.can_resume:
         saved.workers.extend(
             pb.Snapshot.Worker(
                 rank=rank, worker=session.worker, digest=session.digest, changes=session.changes
@@ -173,7 +241,8 @@ def _opened(path: Path) -> Iterator[tuple[folder.Checkpoint, pb.Snapshot]]:
 
 def _load(job: Job, checkpoint: folder.Checkpoint, saved: pb.Snapshot) -> None:
     ours, theirs = (
-        f"server {each.server_index} of {len(each.servers) or 1}"
+        f"server {each.server_index} of {len(each.servers) or 1} "
+        f"for {'dist_async' if each.asynchronous else 'dist_sync'}"
         for each in (job.settings, saved.settings)
     )
     if ours != theirs:
@@ -184,7 +253,7 @@ def _load(job: Job, checkpoint: folder.Checkpoint, saved: pb.Snapshot) -> None:
         if saved.HasField("optimizer"):
             optimizer = messages.read_optimizer(saved.optimizer).build()
         shard.configure(optimizer, keep_state=False, dry_run=False)
-        shard.create(saved.keys, creator=saved, dry_run=False)
+        shard.create(saved.keys, creator=saved)
     except KVStoreError as error:
         raise type(error)(f"cannot restore job {job.name!r}: {error}") from None
     shard.open(creator=saved)
@@ -194,6 +263,7 @@ def _load(job: Job, checkpoint: folder.Checkpoint, saved: pb.Snapshot) -> None:
             file = checkpoint.state if name else checkpoint.weights
             table.restore(entry, name, file.reader([tensor_of(entry.spec, name).name]))
     job.first_step = job.step = saved.step
-    job.version, job.updates.generation = saved.version, saved.generation
+    job.version = job.applied_version = saved.version
+    job.history.began_at, job.updates.generation = job.history.number, saved.generation
     job.first_optimizer = saved.first_optimizer if saved.HasField("first_optimizer") else None
     job.updates.learning_rate = saved.learning_rate if saved.HasField("learning_rate") else None

@@ -3,17 +3,17 @@
 import contextlib
 import itertools
 import logging
-import os
-import secrets
+import math
 import select
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
-from kvstore.errors import KVStoreError, StoreClosedError, WaitTimeoutError
+from kvstore.errors import KVStoreError, PeerLostError, StoreClosedError, WaitTimeoutError
 from kvstore.stores.remote.lifeline import Endpoint, Lifeline
 from kvstore.stores.remote.link import FIRST_WINDOW, Link, Request
+from kvstore.stores.remote.watchdog import Watchdog
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire import messages
 from kvstore.wire.buffers import SharedHeap
@@ -22,19 +22,12 @@ from kvstore.wire.limits import REQUEST_COST
 
 log = logging.getLogger("kvstore")
 
-WARN_SECONDS = 60.0
-
 # How much silence makes a full window grow. On shared memory a round trip has nothing to gain by
 # it, unless workers are waiting for each other, which the server usually points out.
 _EAGER_SECONDS = 0.002
 _PATIENT_SECONDS = 1.0
 _RETRY_SECONDS = 0.02
 _INQUIRY_SECONDS = 2.0
-
-
-@cache
-def _process_id(pid: int) -> int:
-    return secrets.randbits(64)
 
 
 class Question(Request):
@@ -75,7 +68,7 @@ class Connection:
         self.heap = cache(SharedHeap)
         self.log_position = 0  # of the last entry that has been passed on to every server
         self.order = itertools.count()
-        self._timeout = timeout
+        self._watchdog = Watchdog(timeout)
         self._bell = Bell()
         self._poller = select.poll()
         self._polled: list[object] = []
@@ -84,14 +77,12 @@ class Connection:
         self._interruption: BaseException | None = None
         self._was_rung = False
         self._is_at_rest = True  # no frame is half sent or half accounted for
-        request.worker, request.process = secrets.randbits(64), _process_id(os.getpid())
         try:
             for index, endpoint in enumerate(endpoints):
-                own = pb.JoinRequest()
-                own.CopyFrom(request)
-                own.server_index = index
+                own = pb.JoinRequest(server_index=index)
+                own.MergeFrom(request)
+                own.run = self.links[0].lifeline.welcome.run if index else 0
                 lifeline = Lifeline(endpoint, own, timeout, self._bell.ring, is_returning)
-                request.run = lifeline.welcome.run
                 self.links.append(Link(index, lifeline, transport, self.heap, self._on_news))
         except BaseException as error:
             self.fail(error)
@@ -136,7 +127,7 @@ class Connection:
         self._bell.ring()
 
     def wait(
-        self, is_done: Callable[[], object], wakeable: bool = False, deadline: float | None = None
+        self, is_done: Callable[[], object], wakeable: bool = False, deadline: float = math.inf
     ) -> None:
         """Send and receive until `is_done`, `deadline`, or if `wakeable`, a call of `wake`."""
         if self.error is not None:
@@ -164,6 +155,11 @@ class Connection:
         try:
             if self.error is None:
                 self.ask_each(self.links, pb.GOODBYE, leaving=leaving, step=step)
+        except PeerLostError:
+            # The job's failure is this worker's too only if it has cost this worker a push.
+            unanswered = (request for link in self.links for request in link.unanswered.values())
+            if any(request.header.kind in (pb.PUSH, pb.PUSH_ROWS) for request in unanswered):
+                raise
         finally:
             self.error = self.error or StoreClosedError("this store is closed")
             self._disconnect()
@@ -207,8 +203,8 @@ class Connection:
             link.lifeline.close()
         self._bell.close()
 
-    def _wait(self, is_done: Callable[[], object], wakeable: bool, deadline: float | None) -> None:
-        links, quiet_since, warnings = self.links, None, 0
+    def _wait(self, is_done: Callable[[], object], wakeable: bool, deadline: float) -> None:
+        watchdog, quiet = self._watchdog, 0.0
         while True:
             pause = self._feed()
             if is_done():
@@ -216,32 +212,30 @@ class Connection:
             if wakeable and self._was_rung:
                 self._was_rung = False
                 return
-            if quiet_since is None and deadline is None:
-                limit = min(WARN_SECONDS, self._timeout)
-            else:
-                now = time.monotonic()
-                due = min(WARN_SECONDS * (warnings + 1), self._timeout) + (quiet_since or now)
-                limit = max(0, (due if deadline is None else min(due, deadline)) - now)
-            if self._poll(min(pause, limit)):
-                quiet_since, warnings = None, 0
-                if deadline is None or time.monotonic() < deadline:
-                    continue
             now = time.monotonic()
-            if deadline is not None and now >= deadline:
+            if now >= deadline:
+                self._poll(0)
                 self._feed()
                 return
-            quiet_since = quiet_since or now - min(pause, limit)
-            for link in links:
-                if link.held_back and now - quiet_since >= self._patience(link):
+            if now >= watchdog.next_look and self._report_if_overdue(now):
+                continue
+            pause = min(pause, watchdog.next_look - now, deadline - now)
+            if self._poll(pause):
+                quiet = 0.0
+                continue
+            quiet += pause
+            for link in self.links:
+                if link.held_back and quiet >= self._patience(link):
                     link.widen()
-            if (waited := now - quiet_since) >= min(WARN_SECONDS * (warnings + 1), self._timeout):
-                warnings += 1
-                if waited >= self._timeout and deadline is None:
-                    raise WaitTimeoutError(f"gave up after {waited:.0f} s: {self._inquire()}")
-                if deadline is None:
-                    log.warning("still waiting after %.0f s: %s", waited, self._inquire())
-                else:  # the caller has chosen its own limit
-                    quiet_since, warnings = None, 0
+
+    def _report_if_overdue(self, now: float) -> bool:
+        waited = self._watchdog.look(now, filter(None, (link.holdup for link in self.links)))
+        if waited is None:
+            return False
+        if waited >= self._watchdog.timeout:
+            raise WaitTimeoutError(f"gave up after {self._watchdog.timeout:g} s: {self._inquire()}")
+        log.warning("still waiting after %d s: %s", waited, self._inquire())
+        return True
 
     def _feed(self) -> float:
         """Send what can be sent, and say how long to wait before doing anything unprompted."""

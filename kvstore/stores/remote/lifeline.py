@@ -6,13 +6,15 @@ for one that is frozen or cut off.
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from kvstore.errors import AuthenticationError, KVStoreError, ServerError
+from kvstore.errors import AuthenticationError, KVStoreError, ServerError, UnsupportedError
 from kvstore.settings import Address
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire import limits, messages, tls
@@ -26,17 +28,26 @@ _START_SECONDS = 5  # a server that is started beside its workers gets this long
 _CONNECT_SECONDS = 10
 _RETRY_SECONDS = 0.05
 
+_first_grpc_user = cache(os.getpid)
+
 
 class Endpoint:
-    """A server's address, with what it takes to be let in."""
+    """A server's address, with what it takes to be let in. It reads `tls_folder` only once."""
 
     def __init__(self, address: Address, token: str | None, tls_folder: Path | None) -> None:
         self.address = address
         self.tls_folder = tls_folder
+        self.tls_context = tls.client_context(tls_folder) if tls_folder else None
         self._token = token
+        self._found_token: str | None = None
         self._credentials = tls.grpc_client_credentials(tls_folder) if tls_folder else None
 
     def channel(self, connect_seconds: float = _CONNECT_SECONDS) -> Any:
+        if _first_grpc_user() != os.getpid():  # it would wait for threads that were not forked
+            raise UnsupportedError(
+                "this process was forked after its parent had used gRPC, so it cannot reach a "
+                'server; fork earlier, or use multiprocessing.get_context("spawn")'
+            )
         options = [
             *limits.GRPC_OPTIONS,
             ("grpc.enable_http_proxy", 0),  # a cluster's proxy variables are for the internet
@@ -48,7 +59,9 @@ class Endpoint:
         return grpc.secure_channel(f"dns:///{self.address}", self._credentials, options)
 
     def metadata(self) -> list[tuple[str, Any]]:
-        token = self._token or find_token(self.address) or ""
+        if not self._token:  # its file is gone while the server restarts
+            self._found_token = find_token(self.address) or self._found_token
+        token = self._token or self._found_token or ""
         if not token.isascii() or not token.isprintable():
             raise AuthenticationError("a token must be printable ASCII")
         return [("authorization", f"Bearer {token}")]
@@ -62,7 +75,7 @@ class Endpoint:
             return AuthenticationError(
                 f"the server at {self.address} {problem}; give its own in token= or KVSTORE_TOKEN"
             )
-        with_tls = "with" if self.tls_folder else "without"
+        with_tls = "with" if self.tls_context else "without"
         return ServerError(
             f"cannot reach a kvstore server at {self.address}, {with_tls} TLS: {error.details()}"
         )
@@ -86,6 +99,8 @@ class Lifeline:
         self.error: KVStoreError | None = None
         self.is_up = True
         self.channel: Any = None
+        # For a server that is there, but busy.
+        self.answer_seconds = min(max(timeout, _CONNECT_SECONDS), threading.TIMEOUT_MAX)
         self._request = request
         self._timeout = timeout
         self._on_change = on_change
@@ -117,7 +132,7 @@ class Lifeline:
                 )
                 call = join(self._request, metadata=self.endpoint.metadata())
             try:
-                return next(call), call
+                return self._first_message(call), call
             except grpc.RpcError as error:
                 is_unreachable = error.code() in (
                     grpc.StatusCode.UNAVAILABLE,
@@ -130,6 +145,15 @@ class Lifeline:
                 self.channel.close()
                 raise
             self._closing.wait(_RETRY_SECONDS)
+
+    def _first_message(self, call: Any) -> Any:
+        limit = threading.Timer(self.answer_seconds, call.cancel)  # gRPC's would end the whole call
+        limit.daemon = True
+        limit.start()
+        try:
+            return next(call)
+        finally:
+            limit.cancel()
 
     def _watch(self, call: Any) -> None:
         address = self.endpoint.address

@@ -6,9 +6,10 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
-from kvstore.errors import ProtocolError, RolledBackError, ServerError
+from kvstore.errors import ProtocolError, RolledBackError, ServerError, WaitTimeoutError
 from kvstore.stores.remote.dial import dial
 from kvstore.stores.remote.lifeline import Lifeline
 from kvstore.wire import messages
@@ -29,6 +30,7 @@ class Request:
     """One frame, from when it is queued until it is answered."""
 
     cost = REQUEST_COST
+    is_awaited = True  # whether a call is waiting for its reply
     awaits_others = False  # whether holding it back in the window delays nobody
     payload: Sequence[memoryview] = ()  # may be read again, if a lane is cut
     number = 0  # its place in the stream
@@ -95,6 +97,13 @@ class Link:
     @property
     def limit(self) -> int:
         return self._limit
+
+    @property
+    def holdup(self) -> Request | None:
+        """The oldest request that a call is waiting for, to be answered or to be sent."""
+        awaited = (request for request in self.unanswered.values() if request.is_awaited)
+        queued = (requests[0] for _, requests in self._queue)
+        return next(chain(awaited, self._unflushed, queued), None)
 
     def take(self, nbytes: int, is_rows: bool = False) -> tuple[Buffer, bytes]:
         """Memory for a payload, with its offset if the server can reach it there."""
@@ -244,12 +253,15 @@ class Link:
         self.lane = lane = dial(kind, self.lifeline, self._received, self._heap)
         poller = select.poll()
         poller.register(lane, select.POLLIN)
-        deadline = time.monotonic() + _ATTACH_SECONDS
+        start = time.monotonic()
         while self._attached is None:
+            waited = time.monotonic() - start
             if poller.poll(50):
                 lane.receive(self)
-            elif not self.lifeline.is_up or (kind == "tcp" and time.monotonic() > deadline):
+            elif not self.lifeline.is_up or (kind == "tcp" and waited > _ATTACH_SECONDS):
                 raise OSError("no answer")
+            elif waited > self.lifeline.answer_seconds:
+                raise WaitTimeoutError(f"gave up after {waited:.0f} s: {self.address} is silent")
 
     def _resend(self, received: int) -> None:
         assert self.lane is not None

@@ -1,8 +1,11 @@
 """A worker's part in one run of a job. If the job is rolled back, the store begins another."""
 
 import math
+import os
+import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from kvstore.arrays.keys import Directory
@@ -24,30 +27,44 @@ from kvstore.wire import kvstore_pb2 as pb
 _LARGEST = 2**32 - 1  # that the wire can carry; the server's own limits are lower
 
 
+def join_request(settings: Settings, cluster: Cluster, is_asynchronous: bool) -> pb.JoinRequest:
+    """How one store introduces itself, to every server and in every run."""
+    return pb.JoinRequest(
+        job=settings.job,
+        rank=min(cluster.rank, _LARGEST),
+        num_workers=min(cluster.num_workers, _LARGEST),
+        worker=secrets.randbits(63) + 1,
+        process=_process_id(os.getpid()),
+        asynchronous=is_asynchronous,
+        mean=settings.reduce == "mean",
+        staleness=settings.staleness and min(settings.staleness, _LARGEST),
+        min_workers=min(settings.min_workers or 0, _LARGEST),
+        servers=map(str, cluster.servers) if len(cluster.servers) > 1 else None,
+    )
+
+
+@cache
+def _process_id(pid: int) -> int:
+    return secrets.randbits(64)
+
+
+class _Mark(Request):
+    is_awaited = False
+
+
 class Run:
     """Joins the job, and sends calls to its servers in an order that all of them agree on."""
 
     def __init__(
         self,
         settings: Settings,
-        cluster: Cluster,
-        is_asynchronous: bool,
+        endpoints: Sequence[Endpoint],
+        request: pb.JoinRequest,
         directory: Directory,
         bridge: HostBridge,
         sender: Callable[[], Sender],
         is_returning: bool,
     ) -> None:
-        request = pb.JoinRequest(
-            job=settings.job,
-            rank=min(cluster.rank, _LARGEST),
-            num_workers=min(cluster.num_workers, _LARGEST),
-            asynchronous=is_asynchronous,
-            mean=settings.reduce == "mean",
-            staleness=settings.staleness and min(settings.staleness, _LARGEST),
-            min_workers=min(settings.min_workers or 0, _LARGEST),
-            servers=map(str, cluster.servers) if len(cluster.servers) > 1 else None,
-        )
-        endpoints = [Endpoint(address, cluster.token, cluster.tls) for address in cluster.servers]
         self.connection = connection = Connection(
             endpoints, request, settings.transport, settings.timeout, is_returning
         )
@@ -57,11 +74,9 @@ class Run:
         self.is_unsaved = False  # the job has keys or settings that no checkpoint has
         self._framing = Framing(connection.links, self.keys.layout, bridge, sender)
         self._welcome = connection.links[0].lifeline.welcome
-        self._is_ordered = is_asynchronous or settings.min_workers is not None
+        self._is_ordered = request.asynchronous or settings.min_workers is not None
         self._is_lockstep = settings.staleness == 0
-        self._marks_checkpoints = self._welcome.recoverable and (
-            self._is_ordered or cluster.rank == 0
-        )
+        self._marks_checkpoints = self._welcome.recoverable  # every worker does, as any may leave
         self._pushes = PushCounts(directory)
         self._fence = self._transactions = 0
         try:
@@ -183,7 +198,7 @@ class Run:
         for requests in transfer.requests:
             header = pb.Request(kind=pb.CHECKPOINT, step=step, transaction=transfer.transaction)
             header.period = 0 if self.is_unsaved else period
-            requests.append(Request(header))
+            requests.append(_Mark(header))
         self._saved_period, self.is_unsaved = period, False
         self._fence += 1  # it overtakes no earlier frame, and no later one overtakes it
         self._launch(transfer, writes=False, step=0)

@@ -3,11 +3,10 @@
 import atexit
 import dataclasses
 import logging
-import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -31,9 +30,11 @@ from kvstore.settings import Settings
 from kvstore.stores.base import KVStore, Updater
 from kvstore.stores.calls import Call
 from kvstore.stores.first_values import FirstValues
+from kvstore.stores.remote import watchdog
 from kvstore.stores.remote.connection import Connection, Question
+from kvstore.stores.remote.lifeline import Endpoint
 from kvstore.stores.remote.rows import check_row_count
-from kvstore.stores.remote.run import Run
+from kvstore.stores.remote.run import Run, join_request
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire import messages
 
@@ -49,11 +50,16 @@ class RemoteStore(KVStore):
         super().__init__(name, settings)
         if settings.staleness is not None and not self._is_asynchronous:
             raise InvalidArgumentError(f"staleness is for dist_async, not for {name}")
-        self._bridge = HostBridge()
+        self._bridge = HostBridge(settings.timeout)
         self._generation = 0  # how many optimizers this worker has set
+        self._is_early = True  # the leader may not have had time for its init
+        self._rollback: RolledBackError | None = None  # that the caller may not know of yet
         self._cluster = cluster = discover(settings)
         self.rank, self.num_workers = cluster.rank, cluster.num_workers
+        self._introduction = join_request(settings, cluster, self._is_asynchronous)
         try:
+            self._endpoints = [Endpoint(at, cluster.token, cluster.tls) for at in cluster.servers]
+            cluster.delete_keys()
             self._job = self._join(is_returning=False)
         except BaseException:
             cluster.close()
@@ -94,11 +100,11 @@ class RemoteStore(KVStore):
     def _new_array(self, shape: tuple[int, ...], dtype: DType) -> HostArray:
         for link in self._connection.links:
             if link.shared is not None:
-                return link.shared.array(math.prod(shape), dtype).reshape(shape)
+                return link.shared.empty(shape, dtype)
         return super()._new_array(shape, dtype)
 
     def _create(self, first: FirstValues) -> None:
-        keys = self._job.keys
+        keys, self._is_early = self._job.keys, False
         with self._recovering():
             found = keys.look_up(first.keys, wait=True)
             keys.define(first.specs, first.rules, found, self.rank)
@@ -110,9 +116,11 @@ class RemoteStore(KVStore):
 
     def _discover(self, keys: list[Key]) -> None:
         self._check_open()
-        alone = nullcontext() if self._dispatcher.is_driven_here else self._dispatcher.alone()
-        with alone, self._recovering():
-            found = self._job.keys.look_up([key for key in keys if key not in self._directory])
+        if self._rollback is not None and not self._dispatcher.is_driven_here:
+            self._settle_rollback()
+        with self._driving(), self._recovering():
+            unknown = [key for key in keys if key not in self._directory]
+            found = self._job.keys.discover(unknown, self._is_early)
             specs = [messages.read_spec(descriptions[0]) for descriptions in found.values()]
             self._job.keys.define(specs, [None] * len(specs), found, self.rank)
             self._directory.add(specs)
@@ -134,12 +142,16 @@ class RemoteStore(KVStore):
         self._generation = generation
 
     def _check(self, call: Call) -> None:
+        if self._rollback is not None:
+            self._settle_rollback()
         for groups, total in ((call.row_pushes, sum), (call.row_pulls, max)):
             for rows in groups:
                 count = total([0, *(len(piece.ids) for piece in rows.pieces)])
                 check_row_count(rows.spec, count, self._job.keys.layout.shards[rows.spec.key])
 
     def _start(self, call: Call) -> bool:
+        if self._rollback is not None:  # the call was made for a step that has been undone
+            raise self._rollback
         if self._job.connection.error is None:  # or else `_advance` raises it
             self._job.start(call, self._compression)
         return False
@@ -168,7 +180,7 @@ class RemoteStore(KVStore):
 
     def _meet(self) -> Sequence[int]:
         state = self._ask(Question(pb.Request(kind=pb.BARRIER))).reply.state
-        self._generation = state.generation
+        self._generation, self._is_early = state.generation, False
         return list(state.members)
 
     def _send(self, rank: int, message: bytes) -> None:
@@ -203,16 +215,28 @@ class RemoteStore(KVStore):
     def _join(self, is_returning: bool) -> Run:
         return Run(
             self._settings,
-            self._cluster,
-            self._is_asynchronous,
+            self._endpoints,
+            self._introduction,
             self._directory,
             self._bridge,
             self._sender,
             is_returning,
         )
 
+    def _driving(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._dispatcher.is_driven_here else self._dispatcher.alone()
+
+    @contextmanager
+    def _alone(self, action: str) -> Iterator[None]:
+        with super()._alone(action):
+            if self._rollback is not None and action != "close":
+                self._settle_rollback()
+            yield
+
     @contextmanager
     def _recovering(self) -> Iterator[None]:
+        if self._rollback is not None:  # it has undone the start of this call, such as a save
+            raise self._rollback
         try:
             yield
         except RolledBackError as error:
@@ -237,11 +261,19 @@ class RemoteStore(KVStore):
             self._connection.fail(error)
             self._connection.error = error
             raise
-        return RolledBackError(
+        self._rollback = RolledBackError(
             f"{cause}: the job is back at step {self.step}, from step {reached}; "
             "pull the weights and go on from there",
             self.step,
         )
+        return self._rollback
+
+    def _settle_rollback(self) -> None:
+        """Let no call into the new run before the caller has been told, if only handles know."""
+        with self._driving():
+            self._rollback = None
+        for handle in list(self._dispatcher.failures):
+            handle.wait()
 
     def _catch_up(self) -> None:
         """Put the learning-rate schedule where the job already is."""
@@ -258,18 +290,27 @@ class RemoteStore(KVStore):
 
     def _interrupt(self, reason: BaseException) -> None:
         self._connection.interrupt(reason)
+        self._bridge.gpus.hurry()
 
     def _shut_down(self, leaving: bool) -> None:
         atexit.unregister(self._close_at_exit)
         try:
             self._connection.close(leaving, self.step)
+        except RolledBackError as cause:
+            # Coming back first finds the step, and keeps the others from waiting for this rank.
+            step = self._roll_back(cause).step
+            self._connection.close(leaving, step)
+            raise RolledBackError(
+                f"{cause} while this store was closing: the job is back at step {step}", step
+            ) from None
         finally:
             self._bridge.close()
             self._senders.clear()
             self._cluster.close()
 
     def _close_at_exit(self) -> None:
-        if crash := getattr(sys, "last_value", None):
+        crash = getattr(sys, "last_value", None)
+        if crash is not None and not hasattr(sys, "ps1"):  # at a prompt, an error ends nothing
             self._abandon(crash)
         else:
             self.close()
@@ -299,14 +340,19 @@ class AsyncStore(RemoteStore):
         known = self.version if newer_than is None else max(int(newer_than), 0)
         seconds = self._settings.timeout if timeout is None else timeout
         watch = Question(pb.Request(kind=pb.WATCH, step=known))
+        watch.is_awaited = False  # its limit is its own, and does not end the store
         with self._alone("wait_for_version"), self._recovering():
-            connection = self._connection
+            connection, start = self._connection, time.monotonic()
             asked = [(connection.links[0], watch)]
             connection.pose(asked)
-            connection.wait(lambda: watch.reply is not None, deadline=time.monotonic() + seconds)
-            if watch.reply is None:
-                raise WaitTimeoutError(f"no version above {known} came within {seconds} s")
-            return int(connection.answers(asked)[0].version)
+            while True:
+                deadline = min(start + seconds, time.monotonic() + watchdog.WARN_SECONDS)
+                connection.wait(lambda: watch.reply is not None, deadline=deadline)
+                if watch.reply is not None:
+                    return int(connection.answers(asked)[0].version)
+                if (waited := time.monotonic() - start) >= seconds:
+                    raise WaitTimeoutError(f"no version above {known} came within {seconds} s")
+                log.warning("still waiting after %d s for a version above %d", waited, known)
 
 
 def _check_same(ours: Description, theirs: Description, rank: int) -> None:
