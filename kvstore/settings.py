@@ -1,5 +1,7 @@
 """The settings of a store: keywords first, then `KVSTORE_*` environment variables."""
 
+# ruff: noqa: RUF009  (`_setting` makes a field, not a shared default)
+
 import math
 import operator
 import os
@@ -75,7 +77,7 @@ def _text(value: Any) -> str:
 
 def _file(value: Any) -> Path:
     """Absolute, so that it stays the same file if the working folder changes."""
-    return Path(value).expanduser().absolute()
+    return Path(os.path.realpath(os.path.expanduser(value)))
 
 
 def _setting(default: Any, parse: Callable[[Any], Any], *, secret: bool = False) -> Any:

@@ -1,10 +1,11 @@
 """Draws a store's calls on the timeline, by wrapping its methods once."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from kvstore.errors import KVStoreError
 from kvstore.stores.base import KVStore
 from kvstore.stores.calls import Call
 from kvstore.stores.dispatch import Handle
@@ -12,17 +13,29 @@ from kvstore.timeline import Details, Track, error_in_words, keys_in_words
 
 _METHODS = (
     "init", "broadcast", "set_optimizer", "barrier", "wait_for_version", "save", "load",
-    "save_optimizer_states", "load_optimizer_states", "leave", "close",
+    "save_optimizer_states", "load_optimizer_states",
 )  # fmt: skip
 
 
 def record(store: KVStore, path: Path, job: str) -> None:
-    track = Track(path, f"rank {store.rank} of job {job!r} ({store.type})")
+    """Record `store` from now on; or, if the file cannot be written, close it and raise."""
+    try:
+        track = Track(path, f"rank {store.rank} of job {job!r} ({store.type})")
+    except KVStoreError as error:
+        store._abandon(error)
+        raise
     for name in _METHODS:
         if hasattr(store, name):
             setattr(store, name, track.timed(getattr(store, name), partial(_just, name)))
-    for name in ("leave", "close"):  # the process may end with no chance to write
-        setattr(store, name, _then(getattr(store, name), track.flush))
+    timed_close = track.timed(store._close, partial(_just, "close"))
+
+    def close(leaving: bool) -> None:
+        try:
+            timed_close(leaving)
+        finally:
+            track.flush()  # the process may end with no other chance to write
+
+    vars(store)["_close"] = close
     _Calls(store, track)
 
 
@@ -105,14 +118,3 @@ def _describe(call: Call) -> tuple[str, Details]:
 
 def _just(name: str, /, *arguments: Any, **keywords: Any) -> tuple[str, Details]:
     return name, {}
-
-
-def _then(method: Callable[[], None], after: Callable[[], None]) -> Callable[[], None]:
-    @wraps(method)
-    def wrapper() -> None:
-        try:
-            method()
-        finally:
-            after()
-
-    return wrapper

@@ -37,8 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 command.add_argument("-v", "--verbose", action="store_true", help="log more")
                 command.set_defaults(run=module.run)
         args = parser.parse_args(words)
-        logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
-        logging.getLogger("kvstore").setLevel(logging.INFO if args.verbose else logging.WARNING)
+        level = logging.INFO if args.verbose else logging.WARNING
+        logging.basicConfig(level=level, format="%(asctime)s %(name)s: %(message)s")
         return int(args.run(args))
     except KVStoreError as error:
         print(f"kvstore {words[0]}: {error}", file=sys.stderr)

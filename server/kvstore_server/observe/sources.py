@@ -11,6 +11,7 @@ import secrets
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -54,7 +55,11 @@ def offer(address: Address, status: Callable[[], pb.ServerStatus]) -> None:
 
     def answer() -> None:
         while True:
-            connection, _ = listener.accept()
+            try:
+                connection, _ = listener.accept()
+            except OSError:  # out of descriptors, for now
+                time.sleep(1)
+                continue
             with connection, suppress(OSError, CancelledError):
                 if _is_own_user(connection):
                     connection.settimeout(ANSWER_SECONDS)

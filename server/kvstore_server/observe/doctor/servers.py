@@ -66,12 +66,6 @@ def _examine_one(address: Address, settings: Settings, rates: _Rates) -> Iterato
         return
     held = f"{text.size(status.held_bytes)} of {text.size(status.max_bytes)}"
     yield Finding(f"{address} answers: {text.counted(len(status.jobs), 'job')}, holds {held}")
-    for job in status.jobs:
-        if job.failure:
-            yield Finding(
-                f"job {job.name!r} has failed on {address}: {job.failure}",
-                "See that worker's output. The job is freed once all its workers have gone.",
-            )
     room = status.max_bytes - status.held_bytes
     if status.held_bytes > _NEARLY_FULL * status.max_bytes or room < 2 * PROBE_BYTES:
         yield Finding(
