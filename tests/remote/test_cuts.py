@@ -109,7 +109,22 @@ def test_cut_sparse_and_in_place_calls_change_no_sum(make_stores, lane):
         assert_same(in_place, expected)
 
 
-def test_a_cut_at_each_byte_of_closing_is_no_error_and_no_death(make_stores, lane):
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_a_cut_while_joining_is_no_death(make_stores, proxied, lane, direction):
+    cutter = proxied[2][lane]
+    before = cutter.carried[direction]
+    make_stores(1, 3)
+    for nbytes in np.linspace(0, cutter.carried[direction] - before, 12, endpoint=False):
+        cuts = cutter.cuts
+        cutter.cut_after(int(nbytes), direction)
+        (kv,), _ = make_stores(1, 3)
+        while cutter.cuts == cuts or not kv.step:
+            kv.pushpull("w", whole(0, 3), out := np.zeros(3, "f4"))
+            assert_same(out, 0 - kv.step * whole(0, 3))
+        kv.close()
+
+
+def test_a_cut_while_closing_is_no_error_and_no_death(make_stores, lane):
     for direction in ("up", "down"):
         for nbytes in range(0, 9, 4):
             (stays, goes), cutter = make_stores(2, 3)

@@ -100,7 +100,7 @@ def test_frozen_peers_are_found_and_busy_ones_are_waited_for(
     own_server, shared_servers, spawn, join
 ):
     """One test, so that its waits overlap."""
-    to_freeze, workers = own_server(), [spawn() for _ in range(3)]
+    to_freeze, workers = own_server(), [spawn() for _ in range(4)]
 
     def frozen_worker():
         job = job_on(shared_servers, 4)
@@ -129,7 +129,19 @@ def test_frozen_peers_are_found_and_busy_ones_are_waited_for(
         finally:
             child.kill()
 
+    def elastic_job_with_a_frozen_rank_and_an_absent_one():
+        job = job_on(shared_servers, 3, min_workers=1)
+        (kv,) = started([join(job, 0)])
+        victim = enlist(workers[3], job, 1)
+        victim.signal(signal.SIGSTOP)
+        assert_same(step(kv), total(0))
+        victim.signal(signal.SIGCONT)
+        with pytest.raises(kvstore.PeerLostError, match="rank 1"):
+            victim.run("kv.pushpull('w', mine)")
+        assert_same(step(kv), total(0))
+
     at_once(
+        elastic_job_with_a_frozen_rank_and_an_absent_one,
         frozen_worker,
         frozen_server,
         dead_parent_with_a_living_child,
@@ -195,15 +207,26 @@ def test_a_minute_with_the_gil_held_or_two_at_a_barrier_disconnect_nobody(
 
 
 @pytest.mark.parametrize("pushed_first", [True, False])
-def test_closing_while_others_push_is_an_error_that_names_the_rank_and_key(make_job, pushed_first):
+def test_closing_while_others_push_is_an_error_that_names_the_rank_and_key(
+    shared_servers, make_job, pushed_first
+):
     first, second, short = started(make_job(3, servers=2))
     if pushed_first:
         handle = first.pushpull_async("w", whole(0, SIZE))
-        wait_until(lambda: first._connection.links[0].unanswered)
-    outcomes([short], lambda kv: kv.close())
+        wait_until(lambda: status(shared_servers[0], first._settings.job).waits)
+    short.close()  # the error is for those who need the push
     work = [handle.wait if pushed_first else lambda: step(first), lambda: step(second)]
     text = "rank 2 closed its store without pushing key 'w'"
     assert_all_fail(work, lambda call: call(), kvstore.PeerLostError, text)
+
+
+def test_closing_raises_only_if_the_failure_has_cost_this_worker_a_push(make_job):
+    short, long, idle = started(make_job(3, servers=2))
+    short.close()
+    with pytest.raises(kvstore.PeerLostError, match="rank 0 closed"):
+        long.push("w", whole(1, SIZE))
+        long.close()
+    idle.close()
 
 
 def test_closing_while_others_wait_at_a_barrier_or_for_an_init_is_an_error(make_job):
@@ -235,15 +258,16 @@ def test_a_script_that_ends_without_closing_is_no_death_unless_it_crashed(shared
         (kv,) = started([join(job, 0)])
         script = (
             f"import kvstore, numpy; kv = kvstore.create('dist_sync', rank=1, **{job!r});"
-            f"kv.push('w', numpy.arange({SIZE}, dtype='f4')); {ending}"
+            f"size = {SIZE}; kv.push('w', numpy.arange(size, dtype='f4')); {ending}"
         )
         ended = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=50)
         return ended, outcomes([kv], step)[0]
 
-    (ended, value), (crashed, error) = run_workers(["pass", "1 / 0"], scenario)
-    assert (ended.returncode, ended.stderr, crashed.returncode) == (0, b"", 1)
+    interrupt = "kv.pushpull_async('w', numpy.zeros(size, 'f4')); raise KeyboardInterrupt"
+    (ended, value), (crashed, error) = run_workers(["exit()", interrupt], scenario)
+    assert (ended.returncode, ended.stderr, crashed.returncode) == (0, b"", -signal.SIGINT)
     assert_same(value, total(0) + np.arange(SIZE, dtype="f4"))
-    assert isinstance(error, kvstore.PeerLostError) and "ZeroDivisionError" in str(error)
+    assert isinstance(error, kvstore.PeerLostError) and "KeyboardInterrupt" in str(error)
 
 
 @pytest.mark.parametrize(
@@ -259,7 +283,9 @@ def test_a_slow_peer_gets_a_warning_and_then_an_error_that_name_it(
     job = job_on(shared_servers, 3)
     kv, present = started([join(job, 0), join(job, 1)])
     monkeypatch.setattr(watchdog, "WARN_SECONDS", 0.4)
-    monkeypatch.setattr(kv._connection._watchdog, "timeout", 1.0)  # only now, as joining may take longer
+    monkeypatch.setattr(
+        kv._connection._watchdog, "timeout", 1.0
+    )  # only now, as joining may take longer
     start = time.monotonic()
     with pytest.raises(kvstore.WaitTimeoutError, match=text):
         wait(kv)
@@ -270,14 +296,21 @@ def test_a_slow_peer_gets_a_warning_and_then_an_error_that_name_it(
 
 
 def test_a_timeout_holds_while_other_calls_keep_finishing(shared_servers, join):
-    kv = join(job_on(shared_servers[:1], 2, timeout=2), 0)
+    kv = join(
+        job_on(
+            shared_servers[:1],
+            2,
+        ),
+        0,
+    )
+    kv._connection._watchdog.timeout = 1
     kv.init(["stuck", "read"], [np.zeros(3), np.ones(3)])
     handle, deadline = kv.pushpull_async("stuck", np.ones(3)), time.monotonic() + 8
     with pytest.raises(kvstore.WaitTimeoutError, match="key 'stuck' waits for rank 1"):
         while time.monotonic() < deadline:
             kv.pull("read")
             time.sleep(0.1)
-        assert handle.done(), "the push has waited for four times the timeout"
+        assert handle.done(), "the push has waited for eight times the timeout"
 
 
 def test_ctrl_c_ends_any_wait_and_the_others_hear_of_it(shared_servers, spawn, join):
@@ -307,13 +340,16 @@ def test_a_forked_child_gets_an_error_and_its_parent_goes_on(shared_servers, spa
         (kv,) = started([join(job, 0)])
         codes = enlist(parent, job, 1, transport=lane).run(
             """
-            import atexit, gc
+            import atexit, contextlib, gc
             kept = kv.empty(size)
             kept[:] = mine
             codes = []
             for _ in range(3):
                 if not (child := os.fork()):
                     try:
+                        with contextlib.suppress(kvstore.UnsupportedError):  # and not a hang
+                            kvstore.create("dist_sync", rank=0, **job)
+                            os._exit(3)
                         kv.pull("w")
                     except kvstore.StoreClosedError as error:
                         atexit._run_exitfuncs()
@@ -324,35 +360,13 @@ def test_a_forked_child_gets_an_error_and_its_parent_goes_on(shared_servers, spa
                         os._exit(2)
                 codes.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
             codes
-            """
+            """,
+            job=job_on(shared_servers, 1),
         )
         assert codes == [7, 7, 7]
         parent.start("with kv: kv.pushpull('w', kept)")
         assert_same(step(kv), total(0, 1))
         parent.result()
-
-
-def test_a_forked_child_that_creates_a_store_does_not_hang(shared_servers, spawn):
-    parent = enlist(spawn(), job_on(shared_servers[:1], 1), 0)
-    code = parent.run(
-        """
-        import signal
-        if not (child := os.fork()):
-            try:
-                signal.alarm(20)
-                with kvstore.create("dist_sync", rank=0, **job) as own:
-                    own.init("x", np.arange(3.0))
-                    os._exit(7 if own.pull("x").tolist() == [0, 1, 2] else 1)
-            except kvstore.KVStoreError as error:
-                os._exit(7 if "fork" in str(error) else 2)
-            finally:
-                os._exit(3)
-        os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        """,
-        job=job_on(shared_servers[:1], 1),
-    )
-    assert code == 7, "".join(parent.log)
-    assert parent.run("kv.pushpull('w', mine); kv.pull('w')[:5]") == total(0)[:5].tolist()
 
 
 @pytest.mark.parametrize("lane", LANES)
