@@ -98,7 +98,7 @@ ONE_BIT: Encoding
 NONZERO: Encoding
 
 class JoinRequest(_message.Message):
-    __slots__ = ("job", "rank", "num_workers", "worker", "asynchronous", "mean", "staleness", "min_workers", "servers", "server_index", "session", "server_instance", "run", "process")
+    __slots__ = ("job", "rank", "num_workers", "worker", "asynchronous", "mean", "staleness", "min_workers", "servers", "server_index", "session", "server_instance", "run", "process", "is_replacement")
     JOB_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     NUM_WORKERS_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +113,7 @@ class JoinRequest(_message.Message):
     SERVER_INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
+    IS_REPLACEMENT_FIELD_NUMBER: _ClassVar[int]
     job: str
     rank: int
     num_workers: int
@@ -127,7 +128,8 @@ class JoinRequest(_message.Message):
     server_instance: int
     run: int
     process: int
-    def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., num_workers: _Optional[int] = ..., worker: _Optional[int] = ..., asynchronous: bool = ..., mean: bool = ..., staleness: _Optional[int] = ..., min_workers: _Optional[int] = ..., servers: _Optional[_Iterable[str]] = ..., server_index: _Optional[int] = ..., session: _Optional[bytes] = ..., server_instance: _Optional[int] = ..., run: _Optional[int] = ..., process: _Optional[int] = ...) -> None: ...
+    is_replacement: bool
+    def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., num_workers: _Optional[int] = ..., worker: _Optional[int] = ..., asynchronous: bool = ..., mean: bool = ..., staleness: _Optional[int] = ..., min_workers: _Optional[int] = ..., servers: _Optional[_Iterable[str]] = ..., server_index: _Optional[int] = ..., session: _Optional[bytes] = ..., server_instance: _Optional[int] = ..., run: _Optional[int] = ..., process: _Optional[int] = ..., is_replacement: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("session", "server_instance", "lane_port", "unix_socket", "recoverable", "checkpoint_steps", "checkpoint_seconds", "saved_steps", "changes", "run")

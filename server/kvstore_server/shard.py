@@ -130,11 +130,6 @@ class Shard:
         counts = self.rounds_applied
         return all(len({counts[part] for part in entry.parts}) < 2 for entry in self.table.entries)
 
-    @property
-    def is_level(self) -> bool:
-        """Whether all keys have had the same number of rounds, as at the end of a step."""
-        return len({self.rounds_applied[part] for part in range(len(self.table.parts))}) < 2
-
     def bundle(self, packed: bytes) -> Bundle:
         """The bundle that a request's `parts` name."""
         bundle = self._bundles.get(packed)
@@ -152,13 +147,9 @@ class Shard:
         """Check `keys` for `create`, on top of `planned_bytes`. Returns the new total."""
         return self._check_new(keys, planned_bytes)[1]
 
-    def create(
-        self, keys: Sequence[pb.Key], creator: object, dry_run: bool = False
-    ) -> list[pb.Key]:
+    def create(self, keys: Sequence[pb.Key], creator: object) -> list[pb.Key]:
         """A key that is not open yet is replaced: its creator has died or given up."""
         new, more = self._check_new(keys, 0)
-        if dry_run:
-            return []
         entries = self.table.add([(key.spec, key.start, key.stop) for key in new])
         self._hold(more)
         for entry, key in zip(entries, new, strict=True):

@@ -67,7 +67,7 @@ class Task(Waiter):
             raise ProtocolError(f"a request of kind {kind} cannot have this payload")
         self.cost = REQUEST_COST + max(self.size, self.reply_size)
 
-    def complete(self, pool: object = None) -> None:
+    def complete(self) -> None:
         """Finish checking, now that the payload is there."""
         header = self.header
         if self.kind in _WITH_PARTS and header.HasField("row_count"):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kvstore.arrays.dtypes import FLOAT32, HALVES, Indices
+from kvstore.arrays.dtypes import FLOAT32, HALVES, Indices, widened
 from kvstore.arrays.intake import memory_at
 from kvstore.comm.bridge import Download, Upload
 from kvstore.compression import Compression
@@ -49,11 +49,17 @@ class Inputs(Side):
     compression: Compression | None = None
     download: Download | None = None
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether GPUs have summed the halves already, into float32."""
+        return self.download is not None and self.download.is_wide
+
     def encoding(self, bundle: Bundle) -> int:
         if self.compression is not None and bundle.is_compressible:
             return encodings.BY_COMPRESSION[self.compression.type]
         # A sum of halves stays in float32 until the server has added the other workers'.
-        return pb.WIDE if not self.is_single and bundle.dtype in HALVES else pb.RAW
+        is_sum = self.is_wide or not self.is_single
+        return pb.WIDE if is_sum and bundle.dtype in HALVES else pb.RAW
 
 
 class Outputs(Side):
@@ -137,7 +143,8 @@ class DenseRequest(DataRequest):
         nbytes, is_coded = bundle.size * element.itemsize, encoding in encodings.CODED
         buffer, offset = (link.scratch(nbytes), b"") if is_coded else link.take(nbytes)
         segments = bundle.segments(element)
-        cpu.run(Sweep(segments, inputs.operands, NOTHING, 1, None, buffer.address, bundle.dtype))
+        given = widened(bundle.dtype) if inputs.is_wide else bundle.dtype
+        cpu.run(Sweep(segments, inputs.operands, NOTHING, 1, None, buffer.address, given))
         payload = buffer.memory
         codes = encodings.encode(encoding, np.frombuffer(payload, FLOAT32)) if is_coded else None
         if codes is None:

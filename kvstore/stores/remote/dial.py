@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kvstore.stores.remote.lifeline import Lifeline
 from kvstore.wire import kvstore_pb2 as pb
-from kvstore.wire import limits, messages, tls
+from kvstore.wire import limits, messages
 from kvstore.wire.buffers import SharedHeap
 from kvstore.wire.lanes import ATTACH, GrpcLane, Lane, SocketLane
 
@@ -48,9 +48,8 @@ def dial(kind: str, lifeline: Lifeline, acknowledged: int, heap: Callable[[], Sh
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name in _TCP_OPTIONS.keys() & vars(socket).keys():
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _TCP_OPTIONS[name])
-            if endpoint.tls_folder is not None:
-                context = tls.client_context(endpoint.tls_folder)
-                connection = context.wrap_socket(connection, server_hostname=host)
+            if endpoint.tls_context is not None:
+                connection = endpoint.tls_context.wrap_socket(connection, server_hostname=host)
             connection.sendall(greeting)
     except BaseException:
         connection.close()

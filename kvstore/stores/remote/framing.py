@@ -65,7 +65,8 @@ class Framing:
     def _inputs(self, transfer: Transfer, group: Group, compression: Compression | None) -> Inputs:
         download, addresses = None, group.addresses
         if not group.on_host:
-            download = self._bridge.download(group)
+            widens = compression is None or compression.half is not None
+            download = self._bridge.download(group, widens)
             transfer.afterwards.append(download.finish)
             addresses = download.group.addresses
         if compression is not None and compression.half is None:
