@@ -7,6 +7,7 @@ does the waiting, which also shows who is late.
 import datetime
 import os
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -17,16 +18,18 @@ import torch.distributed as dist
 
 from kvstore.arrays.dtypes import HostArray
 from kvstore.comm.peers import Messages, Peers
-from kvstore.errors import UnavailableError
+from kvstore.errors import PeerLostError, UnavailableError
 
 _DATA, _NEVER_SENT = 0, 1  # tags
 _MOMENT_SECONDS = 0.05
+_PROBE_SECONDS = 1.0
 _LONGEST_SECONDS = 1e8
 
 
 class _Started:
     def __init__(self, ranks: Sequence[int | None]) -> None:
         self.missing = set(ranks)  # None stands for a collective
+        self.probe_at = _PROBE_SECONDS
         self.reports: SimpleQueue[tuple[int | None, Exception | None]] = SimpleQueue()
 
 
@@ -54,8 +57,8 @@ class GlooPeers(Peers):
             peer: SimpleQueue() for peer in (*self.others, None)
         }
         self._waiters = [
-            threading.Thread(target=_wait, args=item, name="kvstore-gloo", daemon=True)
-            for item in self._queues.items()
+            threading.Thread(None, _wait, "kvstore-gloo", (peer, queue, self._group), daemon=True)
+            for peer, queue in self._queues.items()
         ]
         for waiter in self._waiters:
             waiter.start()
@@ -69,7 +72,7 @@ class GlooPeers(Peers):
                         begin([torch.from_numpy(buffer)], rank, _DATA)
                     )
                 except RuntimeError as error:
-                    raise self._lost(rank, f"it died or stopped ({error})") from error
+                    raise self._cut_off(rank, error) from error
         return self._hand_over(works)
 
     def start_all_reduce(self, array: HostArray) -> _Started:
@@ -79,17 +82,17 @@ class GlooPeers(Peers):
         # Gloo has no call that ends a wait, but it cuts all connections when a receive times out.
         for rank in self.others:
             with suppress(RuntimeError):
-                receive = self._group.recv([torch.empty(1)], rank, _NEVER_SENT)
-                receive.wait(datetime.timedelta(milliseconds=1))
+                self._probe(rank).wait(datetime.timedelta(milliseconds=1))
         for queue in self._queues.values():
             queue.put(None)
+        deadline = time.monotonic() + _PROBE_SECONDS
         for waiter in self._waiters:
-            waiter.join()
+            waiter.join(max(0, deadline - time.monotonic()))
         self._group = None
         self._scratch.clear()
 
     def abandon(self, error: BaseException, memory: object) -> None:
-        self.close()
+        self.close()  # after which no connection is left to use the memory
 
     def _hand_over(self, works: dict[int | None, list[Any]]) -> _Started:
         started = _Started(list(works))
@@ -102,17 +105,37 @@ class GlooPeers(Peers):
             try:
                 rank, error = started.reports.get(timeout=_MOMENT_SECONDS)
             except Empty:
+                if waited > started.probe_at:
+                    started.probe_at = waited + _PROBE_SECONDS
+                    self._check_connected(self._missing(started) or self.others)
                 return False
             if error is not None:
-                raise self._lost(rank, f"it died or stopped ({error})") from error
+                self._check_connected(self.others if rank is None else ())  # to name it
+                raise self._cut_off(rank, error) from error
             started.missing.remove(rank)
         return True
 
     def _missing(self, started: _Started) -> Sequence[int]:
         return [rank for rank in started.missing if rank is not None]
 
+    def _check_connected(self, ranks: Sequence[int]) -> None:
+        """Gloo can fail to wake a wait whose connection breaks in the middle of a message."""
+        for rank in ranks:
+            try:
+                self._probe(rank)
+            except RuntimeError as error:
+                raise self._cut_off(rank, error) from error
 
-def _wait(peer: int | None, queue: SimpleQueue[Any]) -> None:
+    def _cut_off(self, rank: int | None, error: Exception) -> PeerLostError:
+        return self._lost(rank, f"it died or stopped ({error})")
+
+    def _probe(self, rank: int) -> Any:
+        """A receive that never finishes. Starting it raises if the connection has broken."""
+        return self._group.recv([torch.empty(1)], rank, _NEVER_SENT)
+
+
+def _wait(peer: int | None, queue: SimpleQueue[Any], group: Any) -> None:
+    """It holds `group`, whose destructor would block for as long as a wait is stuck."""
     for works, started in iter(queue.get, None):
         try:
             while works:

@@ -35,13 +35,14 @@ class Bucket:
         self.offset = offset  # in bytes, when all buckets of the plan lie end to end, widened
         self.is_one_part = len(pieces) == 1
         self.is_compressible = Compression.applies_to(table.parts[pieces[0].part].entry.spec)
-        self._skips: Indices = starts[:, None] * self.dtype.itemsize
+        self._skips = starts[:, None] * self.dtype.itemsize
         self._places = self._sizes.cumsum() - self._sizes
         self._packed: dict[DType, Segments] = {}
 
     def within(self, addresses: Indices) -> Indices:
         """Where its parts are, given where the group's keys are."""
-        return addresses.take(self._rows, axis=0) + self._skips
+        found: Indices = addresses.take(self._rows, axis=0) + self._skips
+        return found
 
     def pack(self, addresses: Indices, target: int, dtype: DType) -> None:
         """Sum the columns of the group's `addresses` into a buffer of `dtype`."""

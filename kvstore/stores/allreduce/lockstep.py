@@ -11,8 +11,8 @@ import numpy as np
 from kvstore.arrays.dtypes import HostArray, widened
 from kvstore.arrays.keys import KeySet
 from kvstore.errors import (
-    CheckpointError,
     InvalidArgumentError,
+    KVStoreError,
     PeerLostError,
     StoreClosedError,
     UnsupportedError,
@@ -100,9 +100,15 @@ class LockstepStore(DeviceStore):
             self._action, is_load = action, action.startswith("load")
             try:
                 yield
-            except CheckpointError:  # all workers have it, but part of the file may have been read
-                if is_load:
+            except Disagreement:
+                raise
+            except KVStoreError:  # every worker has it, but rank 0 may have read part of the file
+                if is_load and self._failure is None:
                     self._follow_load(has_failed=True)
+                raise
+            except BaseException as error:  # such as Ctrl-C, while the others expect a message
+                if is_load or action.startswith("save"):
+                    self._fail(error, None)
                 raise
             if is_load:
                 self._follow_load(has_failed=False)
@@ -167,7 +173,8 @@ class LockstepStore(DeviceStore):
     def _fail(self, error: BaseException, call: object) -> None:
         if self._peers.others and self._failure is None:
             self._failure = error
-            self._peers.abandon(self._interruption or error, call)
+            memory = call, vars(self).copy()  # all that a message can point into
+            self._peers.abandon(self._interruption or error, memory)
             for nccl in self._gpus.nccls.values():
                 nccl.abort()
 
@@ -188,13 +195,17 @@ class LockstepStore(DeviceStore):
 
     def _say_goodbye(self) -> None:
         """Connections that closed at once could take this worker's last bytes with them."""
+        if self._peers.has_ended():
+            return
+        self._peers.purpose = "close"
         try:
-            with self._together("close"):
-                if not self._peers.has_ended():
-                    self._roll_call.say_goodbye()
-                    self._peers.close()
-        except (PeerLostError, WaitTimeoutError):
-            pass  # this worker has finished, so it has lost nothing
+            self._roll_call.say_goodbye()
+        except BaseException as error:
+            self._fail(StoreClosedError("it closed its store"), None)
+            if not isinstance(error, PeerLostError | WaitTimeoutError):  # which lose it nothing
+                raise
+        else:
+            self._peers.close()
 
     def _close_at_exit(self) -> None:
         if crash := getattr(sys, "last_value", None):
