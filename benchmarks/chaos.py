@@ -45,9 +45,9 @@ class Scenario:
     checkpoints: bool = False
 
     def faults(self, count: int, generator: random.Random) -> list[str]:
-        """Each kind that the job should outlive, in turn; cuts three times as often as the rest."""
+        """Each kind that the job should outlive, in turn; each cut twice as often as the rest."""
         kinds = [*CUTS, *["kill worker"] * (self.is_elastic or self.checkpoints)]
-        kinds += [*_SERVER_FAULTS * self.checkpoints, *CUTS * 2]
+        kinds += [*_SERVER_FAULTS * self.checkpoints, *CUTS]
         faults = [kinds[n % len(kinds)] for n in range(count)]
         generator.shuffle(faults)
         return faults
@@ -178,8 +178,8 @@ class Run:
             return
         time.sleep(choose.uniform(0, 0.1))
         for worker in self.workers:
-            worker.may_fail = fault == "kill worker" and not self._scenario.is_elastic
-            worker.may_roll_back = fault in _SERVER_FAULTS or worker.may_fail
+            worker.may_fail |= fault == "kill worker" and not self._scenario.is_elastic
+            worker.may_roll_back |= fault in _SERVER_FAULTS or worker.may_fail
         if fault == "kill worker":
             worker = choose.choice(self.workers)
             worker.kill()
@@ -232,7 +232,8 @@ def survive(scenario: Scenario, count: int, seed: int) -> tuple[Counter[str], li
             for number, fault in enumerate(faults):
                 log.write(f"--- fault {number}: {fault}\n".encode())
                 run.inject(fault)
-                run.advance()
+                if number % 2 or number == count - 1:  # every other one hits a job in recovery
+                    run.advance()
             return Counter(faults), run.finish(), run.workers[0].events["rolled back"]
         except Exception as error:
             log.seek(0)

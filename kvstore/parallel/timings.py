@@ -1,9 +1,9 @@
 """Where a trainer's time goes."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from time import perf_counter
 
 _ADVICE = {
     "data": ("waiting for data", "make loading cheaper, or raise prefetch if it comes in bursts"),
@@ -24,11 +24,11 @@ class Timings:
 
     @contextmanager
     def measure(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start = perf_counter()
         try:
             yield
         finally:
-            setattr(self, phase, getattr(self, phase) + time.perf_counter() - start)
+            setattr(self, phase, getattr(self, phase) + perf_counter() - start)
 
     def __str__(self) -> str:
         total = self.data + self.compute + self.communication

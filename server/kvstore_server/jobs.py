@@ -46,6 +46,7 @@ class Jobs:
         self._pool = Pool()
         self._sessions: dict[bytes, Session] = {}
         self._awaiting: set[int] = set()  # runs that are empty, and expect a rank any moment
+        self._finished: dict[str, set[int]] = {}  # the processes of elastic jobs that ended well
         self._started = time.monotonic()
 
     @property
@@ -137,9 +138,12 @@ class Jobs:
                 return own
             if self._snapshots is not None:  # it may be here before its GOODBYE, which says so
                 own.job.fail(RolledBackError("a server has restarted from a checkpoint"))
+        self._refuse_if_too_late(request)
         self._clear_the_way(request)
         job = self._find_run(request)
         if job is None:
+            if self._snapshots is not None and request.run in self._snapshots.lost_runs:
+                raise RolledBackError(_RESTARTED)  # which server 0 does not know yet
             if len(self.jobs) >= MAX_JOBS:
                 raise LimitError(f"a server holds at most {MAX_JOBS} jobs")
             job = self._add(request, request.run or secrets.randbits(63) + 1)
@@ -159,6 +163,13 @@ class Jobs:
                 if holder is not None and holder.worker == request.worker != 0:
                     return holder
         return None
+
+    def _refuse_if_too_late(self, request: pb.JoinRequest) -> None:
+        """A replacement must not begin its job anew, and perhaps overwrite the results."""
+        processes = self._finished.get(request.job)
+        if request.is_replacement and processes and request.process not in processes:
+            raise PeerLostError(f"job {request.job!r} finished before rank {request.rank} was back")
+        self._finished.pop(request.job, None)
 
     def _clear_the_way(self, request: pb.JoinRequest) -> None:
         """End what is left of earlier runs that this worker's coming shows to be over."""
@@ -228,6 +239,10 @@ class Jobs:
             return
         if self._snapshots is not None and not (job.is_halted or session.is_revived):
             self._snapshots.save_ended(job, session.has_closed)
+        if job.is_elastic and job.failure is None and session.has_closed:
+            self._finished[job.name] = set(job.roster.processes.values())
+            if len(self._finished) > MAX_JOBS:
+                del self._finished[next(iter(self._finished))]
         if not job.roster.expected:
             self._remove(job)
             return

@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +31,7 @@ _BOUNDARY_SECONDS = 2  # how long a server that is stopping waits for a step to 
 # One server can be writing a marked checkpoint while another has finished the one after it.
 _MARKED_TO_KEEP = 3
 _UNMARKED = "unmarked"  # a file in a checkpoint that the job's other servers may lack
+_RUN = "run"  # a file in a job's folder, which names its latest run
 _PAUSED = "paused"  # a checkpoint from mid-step, of use only to workers that lose nothing by it
 
 
@@ -43,6 +44,7 @@ class Snapshots:
     """Only the loop's thread may call these methods."""
 
     def __init__(self, root: Path, keep: int, loop: Loop) -> None:
+        self.lost_runs: set[int] = set()  # that this server was part of before it restarted
         self._root = root
         self._keep = keep
         self._loop = loop
@@ -97,7 +99,11 @@ class Snapshots:
         """Offer a new run its name's checkpoints. Earlier runs may no longer add to them."""
         self.finish()
         self._owners[job.name] = job
-        job.history.on_offer = sorted(self._checkpoints(self._folder(job.name)))
+        job_folder = self._folder(job.name)
+        job.history.on_offer = sorted(self._checkpoints(job_folder))
+        with suppress(OSError):  # each save will say what is wrong
+            job_folder.mkdir(parents=True, exist_ok=True)
+            (job_folder / _RUN).write_text(str(job.run))
 
     def restore(self, job: Job, number: int) -> None:
         """Begin a run from a checkpoint. Later ones are of a history that it now replaces."""
@@ -113,6 +119,8 @@ class Snapshots:
     def revive_all(self, new_job: Callable[[pb.Snapshot], Job]) -> None:
         """Load each job that had workers at its latest readable checkpoint, for them to resume."""
         for job_folder in sorted(self._root.glob("job-*")):
+            with suppress(OSError, ValueError):
+                self.lost_runs.add(int((job_folder / _RUN).read_text()))
             failure = None
             paths = [path for _, path in sorted(self._checkpoints(job_folder).items())]
             paths += [manifest.parent for manifest in job_folder.glob(f"{_PAUSED}/{MANIFEST}")]

@@ -18,6 +18,7 @@ def train(scale):
     with kvstore.create("dist_sync", timeout=90) as kv:
         value = np.arange(300_000, dtype=np.float32) * scale
         kv.init("w", np.zeros_like(value))
+        assert not (kv._cluster.tls and kv._cluster.tls.exists()), "a kill would leave the keys"
         total = value * (kv.rank + 1)
         kv.pushpull("w", total)
         assert np.array_equal(total, value * sum(range(1, kv.num_workers + 1)))

@@ -91,11 +91,7 @@ kv.init("w", np.zeros(3))
 kv.pushpull("w", np.arange(3.0))
 if rank == 0:
     kv.pushpull("w", np.arange(3.0))
-try:
-    kv.close()
-except kvstore.PeerLostError:
-    pass
-print("PeerLostError: rank 1 closed its store", file=sys.stderr)
+kv.close()
 while os.path.exists("keeper"): time.sleep(0.01)
 os.kill(os.getpid(), signal.SIGKILL)
 """
@@ -170,33 +166,57 @@ def test_an_elastic_job_outlives_deaths_while_enough_workers_remain(jobs, deaths
     assert stderr.count("the job goes on without it") == 1
 
 
-def test_an_elastic_job_restarts_only_the_dead_worker(jobs):
+def test_a_killed_worker_and_a_killed_server_restart_into_the_running_job(jobs):
     source = """
-print(restarts)
-if rank == 0: wait_for("back")
-elif restarts == 0: sys.exit(5)
-else: announce("back")
+import numpy as np, kvstore, psutil
+kv = kvstore.create("dist_sync")
+kv.init("pushes", pushes := np.zeros(2))
+kv.set_optimizer(kvstore.optimizer.create("sgd", learning_rate=1.0))
+print("began", restarts, "late" if kv.step else "on time")
+has_killed_server = False
+while -pushes[1] < 12:
+    if rank == 1 and kv.step == 5 and not restarts:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if rank == 0 and -pushes[1] == 9 and not has_killed_server:
+        siblings = psutil.Process().parents()[1].children()
+        has_killed_server = [each.kill() for each in siblings if "serve" in each.cmdline()]
+    try:
+        kv.pushpull("pushes", np.eye(2)[rank], pushes)
+    except kvstore.RolledBackError:
+        print("rolled back")
+        kv.pull("pushes", pushes)
+    assert -pushes[0] == kv.step
+    time.sleep(0.01)
 """
-    stdout, _ = jobs.finish(launch(jobs, "-n 2 -s 0 --min-workers 1 --max-restarts 1", source))
-    assert sorted(stdout.splitlines()) == ["[rank 0] 0", "[rank 1] 0", "[rank 1] 1"]
+    options = "-n 2 --min-workers 1 --max-restarts 2 --checkpoint-dir saved --checkpoint-every 1"
+    stdout, stderr = jobs.finish(launch(jobs, options, source))
+    assert sorted(stdout.splitlines()) == [
+        "[rank 0] began 0 on time",
+        "[rank 0] rolled back",
+        "[rank 1] began 0 on time",
+        "[rank 1] began 1 late",
+        "[rank 1] rolled back",
+    ]
+    assert "rank 1 was killed by SIGKILL; restarting it (1 of 2)" in stderr
+    assert "server 0 was killed by SIGKILL; restarting it (2 of 2)" in stderr
 
 
-def test_a_server_that_checkpoints_restarts_alone_on_its_old_port(jobs):
+def test_a_worker_that_is_back_only_after_the_end_does_not_begin_the_job_again(jobs):
     source = """
-import socket
-host, port = os.environ["KVSTORE_SERVERS"].split(":")
-print(restarts)
-wait_for("restarting")
-while socket.socket().connect_ex((host, int(port))): time.sleep(0.05)
+import numpy as np, kvstore
+if restarts: announce("restarted"); wait_for("finished")
+with kvstore.create("dist_sync") as kv:
+    kv.init("w", np.zeros(2))
+    kv.barrier()
+    if rank == 1 and not restarts: sys.exit(5)
+    kv.pushpull("w", np.ones(2))
+print("finished")
+wait_for("restarted")
+announce("finished")
 """
-    launcher = launch(jobs, "--max-restarts 1 --checkpoint-dir saved", source)
-    assert launcher.stdout.readline() == b"[rank 0] 0\n"
-    [server] = servers_of(launcher)
-    assert f"--checkpoint-dir={os.path.join('saved', 'server-0')}" in server.cmdline()
-    server.kill()
-    assert any(b"SIGKILL; restarting it (1 of 1)" in line for line in launcher.stderr)
-    (jobs.folder / "restarting").touch()
-    assert jobs.finish(launcher)[0] == ""
+    stdout, stderr = jobs.finish(launch(jobs, "-n 2 --min-workers 1 --max-restarts 1", source))
+    assert stdout == "[rank 0] finished\n"
+    assert "finished before rank 1 was back" in stderr
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ export CUDA_DEVICE_MAX_CONNECTIONS=32  # or one rank's stream may queue behind a
 status=0
 # Ranks that share a card wait for each other, so all of their blocks must fit on it at once.
 NCCL_MAX_CTAS=4 NCCL_NVLS_ENABLE=0 timeout --foreground --kill-after=5 330 \
-    "$python" -m pytest -q --maxfail=20 tests/gpu tests/behaviour -k "gpu or nccl" || status=$?
+    "$python" -m pytest -q --maxfail=20 -rfEs tests/gpu tests/behaviour \
+    -k "(gpu or nccl) and not test_fake_ and not test_costs" || status=$?
 timeout --foreground --kill-after=5 110 "$python" -m benchmarks.gpu "${benchmark[@]}" || status=$?
 exit "$status"

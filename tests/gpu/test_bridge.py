@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
-from support.stores import assert_same, whole
 
+import kvstore
+from kvstore.arrays.dtypes import widened
 from kvstore.arrays.group import any_groups
 from kvstore.arrays.intake import memory_at
 from kvstore.arrays.keys import Directory, KeySpec
 from kvstore.comm import bridge as bridges
 from kvstore.comm.bridge import HostBridge
+from support.stores import assert_same, noise, whole
+from support.workers import run_workers
 
 SPECS = [(700, "float32"), (0, "float32"), (3, "int8"), (1500, "float16"), (300, "float64")]
 
@@ -33,10 +36,11 @@ def numbers(seed, columns):
     return [[whole([seed, n, size], size, dtype) for n in range(columns)] for size, dtype in SPECS]
 
 
-def views(group, row):
+def views(group, row, is_wide=False):
     spec = group.keys.specs[row]
+    dtype = widened(spec.dtype) if is_wide else spec.dtype
     places = group.addresses[row].tolist()
-    return [np.frombuffer(memory_at(at or 1, spec.nbytes), spec.dtype) for at in places]
+    return [np.frombuffer(memory_at(at or 1, spec.size * dtype.itemsize), dtype) for at in places]
 
 
 @pytest.mark.parametrize("columns", [1, 3, 6])
@@ -71,13 +75,16 @@ def test_uploads_take_their_ranges_in_any_order(cards, bridge, after_a_download)
                 assert_same(out, expected)
 
 
-def test_host_columns_stay_beside_the_sum_of_the_gpus(cards, bridge):
+@pytest.mark.parametrize("widens", [False, True])
+def test_host_columns_stay_beside_the_sum_of_the_gpus(cards, bridge, widens):
     hosts = numbers(0, 3)
     group = group_of([[cards.array(a, 0), b, cards.array(c, 1)] for a, b, c in hosts])
-    download = bridge.download(group)
-    download.wait(len(SPECS), 0)
+    download = bridge.download(group, widens)
+    assert download.is_wide == widens
     for row, (a, b, c) in enumerate(hosts):
-        assert_same(np.array(views(download.group, row)), [a + c, b])
+        download.wait(row, len(a))
+        expected = np.array([a + c, b], widened(a.dtype) if widens else a.dtype)
+        assert_same(np.array(views(download.group, row, widens)), expected)
     download.finish()
 
 
@@ -97,3 +104,48 @@ def test_stages_overlap_and_buffers_are_reused(fake_gpus, bridge):
         upload.finish()
     assert fake_gpus.counters.allocations == 0
     assert_same(group.owners[2], 4 * sum(whole(device, 2048) for device in range(4)))
+
+
+@pytest.mark.parametrize(("kind", "servers"), [("dist_device_sync", 2), ("dist_async_device", 1)])
+def test_a_worker_with_gpus_trains_as_one_with_host_arrays(cards, make_job, kind, servers):
+    shapes = [((1_300_001,), "float32"), ((), "float64"), ((70, 3), "bfloat16"), ((0,), "float32")]
+    keys, stores = list(range(len(shapes))), make_job(1, servers, kind) + make_job(1, 0, "local")
+    for store in stores:
+        store.init(keys, [noise(key, *spec) for key, spec in enumerate(shapes)])
+        store.set_optimizer(kvstore.optimizer.Adam(multi_precision=True))
+    for step in range(2):
+        hosts = [[whole([step, n], *spec) for n in range(3)] for spec in shapes]
+        arrays = list(map(cards.spread, hosts))
+        stores[0].pushpull(keys, arrays)
+        stores[1].pushpull(keys, hosts)
+        for row, expected in zip(arrays, hosts, strict=True):
+            for array in row:
+                assert_same(array, expected[0])
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_two_workers_sum_on_their_gpus_and_send_one_copy(fake_gpus, make_job, transport):
+    size = 3 * bridges.CHUNK_BYTES // 4
+
+    def work(store):
+        store.init("w", np.zeros(size, "f4"))
+        own = fake_gpus[store.rank :: 2]
+        arrays = [gpu.array(whole(gpu.id, size)) for gpu in own]
+        store.pushpull("w", arrays)
+        return arrays
+
+    results = run_workers(make_job(2, transport=transport, reduce="mean"), work)
+    calls = fake_gpus.counters.nccl_calls
+    assert (calls["initAll"], calls["reduce"]) == (2, 4 * 3)  # each GPU, for each chunk
+    for array in (array for arrays in results for array in arrays):
+        assert_same(array, sum(whole(device, size) for device in range(4)) / 4)
+
+
+@pytest.mark.parametrize("compression", [None, "fp16"])
+def test_a_workers_sum_of_halves_stays_in_float32(cards, make_job, compression):
+    (store,) = make_job(1, reduce="mean")
+    if compression:
+        store.set_gradient_compression({"type": compression})
+    store.init("w", np.zeros(5, "f2"))
+    store.push("w", cards.spread([np.full(5, value, "f2") for value in (60000, 60000, 30000)]))
+    assert store.pull("w").tolist() == [49984] * 5

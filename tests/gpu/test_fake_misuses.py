@@ -189,7 +189,8 @@ ERRORS = [
 
 
 @pytest.mark.parametrize(("message", "mistake"), ERRORS, ids=[name for name, _ in ERRORS])
-def test_what_the_libraries_refuse_raises_their_error(message, mistake):
+def test_what_the_libraries_refuse_raises_their_error(message, mistake, monkeypatch):
+    monkeypatch.delenv("NCCL_MULTI_RANK_GPU_ENABLE", raising=False)
     with fake_gpus(4, peer_access=False) as gpus:
         rig = Rig(gpus)
         refusals = TypeError, ValueError, OverflowError, RuntimeError, BufferError

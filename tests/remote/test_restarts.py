@@ -235,6 +235,23 @@ def test_servers_keep_a_common_step_however_few_they_are_to_keep(saving, team, t
     assert_uninterrupted([train(kv, 7)], 7)
 
 
+def test_a_worker_that_joins_before_the_others_know_of_a_restart_rolls_them_back(
+    saving, team, join, tmp_path
+):
+    servers = [saving(index, "--checkpoint-every=2") for index in range(2)]
+    job = job_on(servers, 2, min_workers=1)
+    busy, leaver = team(job)
+    leaver.leave()
+    train(busy, 5)
+    wait_until(lambda: all(4 in saved(tmp_path / index, job) for index in "01"))
+    servers[1].restart(signal.SIGKILL)
+    newcomer = begin(join(job, 1))
+    with pytest.raises(kvstore.RolledBackError, match="back at step 4"):
+        busy.pull(KEYS)
+    assert newcomer.step == 4
+    assert_uninterrupted([newcomer.pull(KEYS), busy.pull(KEYS)], 4, ranks=[0])
+
+
 def test_a_server_that_stays_away_or_comes_back_empty_is_an_error(saving, team, tmp_path):
     server = saving(0, "--checkpoint-every=0.01s")
     jobs = job_on([server], 1), job_on([server], 1)

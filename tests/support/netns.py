@@ -121,7 +121,18 @@ class Host(Namespace):
             f"ip link set {near} up master {bridge}",
             f"ip link set {far} up master lan",
         )
-        self._plug = far
+        self._plug, self._relay = far, relay
+
+    def restore_link(self):
+        """Undo `limit_rate` and `delay`."""
+        self.run(["tc", "qdisc", "delete", "dev", "eth0", "root"], check=False)
+        self._switch.run(["tc", "qdisc", "delete", "dev", self._port, "root"], check=False)
+        if self._plug != self._port:
+            self._relay.communicate()  # Its taps go with it.
+            self._switch.configure(
+                f"ip link delete {self._port}bridge", f"ip link set {self._port} master lan"
+            )
+            self._plug = self._port
 
 
 class Network:

@@ -7,7 +7,6 @@ import struct
 import uuid
 
 from benchmarks.proxy import free_port
-
 from kvstore.cluster.process import ServerProcess
 from kvstore.stores.remote.lifeline import Endpoint
 from kvstore.wire import kvstore_pb2 as pb

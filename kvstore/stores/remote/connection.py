@@ -84,6 +84,7 @@ class Connection:
                 own.run = self.links[0].lifeline.welcome.run if index else 0
                 lifeline = Lifeline(endpoint, own, timeout, self._bell.ring, is_returning)
                 self.links.append(Link(index, lifeline, transport, self.heap, self._on_news))
+                self.links[-1].connect()  # so that this server hears why, if the next refuses
         except BaseException as error:
             self.fail(error)
             raise

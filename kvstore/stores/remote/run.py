@@ -35,6 +35,7 @@ def join_request(settings: Settings, cluster: Cluster, is_asynchronous: bool) ->
         num_workers=min(cluster.num_workers, _LARGEST),
         worker=secrets.randbits(63) + 1,
         process=_process_id(os.getpid()),
+        is_replacement=os.environ.get("KVSTORE_REPLACEMENT") == "1",
         asynchronous=is_asynchronous,
         mean=settings.reduce == "mean",
         staleness=settings.staleness and min(settings.staleness, _LARGEST),

@@ -6,7 +6,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -213,15 +213,11 @@ class RemoteStore(KVStore):
             self._job.keys.set_update_counts(keys.keys, counts)
 
     def _join(self, is_returning: bool) -> Run:
-        return Run(
-            self._settings,
-            self._endpoints,
-            self._introduction,
-            self._directory,
-            self._bridge,
-            self._sender,
-            is_returning,
-        )
+        place = self._settings, self._endpoints, self._introduction
+        while True:
+            with suppress(RolledBackError):  # that run is over, and the next try begins another
+                return Run(*place, self._directory, self._bridge, self._sender, is_returning)
+            is_returning = True
 
     def _driving(self) -> AbstractContextManager[None]:
         return nullcontext() if self._dispatcher.is_driven_here else self._dispatcher.alone()

@@ -95,7 +95,7 @@ class Job:
                 self._start_server(index, port=0)
             self._await_servers()
             for rank in range(self._plan.num_workers):
-                self._start_worker(rank)
+                self._start_worker(rank, is_replacement=False)
             failures = self._supervise()
             return self._first_cause(failures) if failures else None
         except _Interrupted as interruption:
@@ -124,7 +124,7 @@ class Job:
                 return [*lost, failure]
             elif may_restart:
                 self._count_restart(failure, "it")
-                self._start_worker(failure.process.rank)
+                self._start_worker(failure.process.rank, is_replacement=True)
             else:
                 lost.append(failure)
                 self._say(f"{failure}; the job goes on without it")
@@ -186,7 +186,7 @@ class Job:
         finally:
             self._awaiting_servers = False
 
-    def _start_worker(self, rank: int) -> None:
+    def _start_worker(self, rank: int, is_replacement: bool) -> None:
         plan = self._plan
         cores_each = max(1, len(os.sched_getaffinity(0)) // plan.num_workers)
         environment = {
@@ -196,6 +196,7 @@ class Job:
             "KVSTORE_RANK": str(rank),
             "KVSTORE_NUM_WORKERS": str(plan.num_workers),
             "KVSTORE_RESTART_COUNT": str(self._restarts),
+            "KVSTORE_REPLACEMENT": str(int(is_replacement)),
         }
         if self._servers:
             addresses = [str(server.address) for server in self._servers.values()]

@@ -52,9 +52,7 @@ class Worker:
     def lost_another(self) -> bool:
         """Whether its last words were that another process of the job had gone."""
         errors = f"{PeerLostError.__name__}|{ServerError.__name__}"
-        # While it closes, a worker may hear of the failure that its own going has caused.
-        pattern = rf"\b({errors}): (?!rank {self.rank}\b)"
-        return re.search(pattern.encode(), self._stderr_tail) is not None
+        return re.search(rf"\b({errors}): ".encode(), self._stderr_tail) is not None
 
     def send_signal(self, number: int) -> None:
         """Signal the command's process group, as a terminal would."""
