@@ -12,6 +12,7 @@ import pytest
 
 import kvstore
 from allreduce import worker
+from support.gpus import real_gpus
 from support.netns import Network
 
 BIN = Path(sys.executable).parent
@@ -57,6 +58,15 @@ def test_every_claim_holds_on_every_rank(engine, size, tmp_path):
         assert len(list(tmp_path.glob(f"{claim.__name__}.*"))) == size, (claim.__name__, output)
     # The last claims end in a timeout or a death, which fails the job.
     assert (code == 0) == (engine == "python"), output
+
+
+@pytest.mark.skipif(not real_gpus(), reason="processes cannot share fake GPUs")
+def test_every_result_holds_between_processes_on_real_gpus(tmp_path):
+    code, output = run(
+        *starter("torchrun", 2), worker.__file__, "gpus", tmp_path, GLOO_SOCKET_IFNAME="lo"
+    )
+    assert code == 0, output
+    assert len(list(tmp_path.glob("*.1"))) == len(worker.all_claims("gpus"))
 
 
 STEP = """

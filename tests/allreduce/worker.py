@@ -12,6 +12,7 @@ import kvstore
 from allreduce import claims
 from kvstore.cluster.engines import identity
 from kvstore.settings import Settings
+from support.gpus import real_cards, real_gpus
 
 IN_PROCESSES = [
     claims.ctrl_c_ends_a_wait,
@@ -60,14 +61,22 @@ def a_killed_worker_is_named(me):
 
 
 def all_claims(engine):
-    if engine == "python":
+    if engine in ("python", "gpus"):
         return claims.RESULTS
     last = [a_killed_worker_is_named] * (engine == "torchrun")
     return [*claims.RESULTS, beside_the_scripts_own_messages, *claims.FAULTS, *IN_PROCESSES, *last]
 
 
+def own_gpu(rank):
+    """NCCL refuses two ranks on one GPU, unless it takes them for different hosts."""
+    if real_gpus() < 4:
+        os.environ.update(NCCL_HOSTID=f"kvstore-test-{rank}", NCCL_SOCKET_IFNAME="lo")
+    return real_cards()[rank]
+
+
 if __name__ == "__main__":
     me = claims.Worker(*identity(Settings()), Path(sys.argv[2]), {})
+    me.gpus = (own_gpu(me.rank),) if sys.argv[1] == "gpus" else ()
     for claim in all_claims(sys.argv[1]):
         claim(me)
         report(me, claim.__name__)
