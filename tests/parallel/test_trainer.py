@@ -10,7 +10,7 @@ from support.workers import outcomes, run_workers
 
 import kvstore
 from kvstore import ArgumentTypeError, InvalidArgumentError, UnsupportedError
-from kvstore.parallel import DataSource, Timings, Trainer
+from kvstore.parallel import DataSource, Timings, Trainer, available_gpus
 
 random = np.random.default_rng(0)
 X = random.normal(size=(46, 4)).astype("float32")
@@ -59,7 +59,10 @@ def assert_like_plain_numpy(losses, params):
 
 
 def devices_of(rig, count):
-    return [2, "cuda:0", rig.gpus[3], 1][:count] if rig.gpus else ["cpu"] * count
+    if not rig.gpus:
+        return ["cpu"] * count
+    gpus = available_gpus()
+    return [2 % len(gpus), "cuda:0", gpus[3 % len(gpus)], 1 % len(gpus)][:count]
 
 
 def as_bytes(params):
@@ -281,7 +284,10 @@ def test_workers_that_would_shuffle_differently_are_refused(make_job):
         (FIRST, "a pair"),
         ((1, {"w": FIRST["w"]}), "differ in 'b'"),
         ((1, list(FIRST.values())), "must be a dict"),
-        ((1, {**FIRST, "w": FIRST["b"]}), r"'w': expected shape \(4, 2\) on the host, got shape \(2,"),
+        (
+            (1, {**FIRST, "w": FIRST["b"]}),
+            r"'w': expected shape \(4, 2\) on the host, got shape \(2,",
+        ),
         ((1, {**FIRST, "b": None}), "'b': expected a NumPy"),
         ((Y, FIRST), "the loss must be one number"),
     ],

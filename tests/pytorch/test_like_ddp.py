@@ -119,7 +119,9 @@ CASES = {
     "replaced buffers": Case(Replaces),
     "accumulation": Case(mlp, passes=3),
     "accumulation of unused": Case(Branches, takes_turn=True, passes=2),
-    "bfloat16": Case(lambda: mlp().bfloat16(), partial(numbers, dtype=torch.bfloat16), tolerance=2e-2),
+    "bfloat16": Case(
+        lambda: mlp().bfloat16(), partial(numbers, dtype=torch.bfloat16), tolerance=2e-2
+    ),
     "channels_last": Case(
         lambda: convolutions().to(memory_format=torch.channels_last),
         lambda random: numbers(random, (4, 3, 6, 5)).to(memory_format=torch.channels_last),
