@@ -1,7 +1,13 @@
-"""`--checkpoint-dir`: each job's shard, saved in the background as FOLDER/JOB/step-N."""
+"""`--checkpoint-dir`: each job's shard, saved in the background as FOLDER/JOB/step-N.
 
+Each is a `kvstore.checkpoint.folder`, whose format number also covers the `pb.Snapshot` in it.
+"""
+
+import fcntl
 import hashlib
+import json
 import logging
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +20,10 @@ from weakref import WeakValueDictionary
 
 from google.protobuf import json_format
 
-from kvstore.checkpoint import folder
+from kvstore.checkpoint import disk, folder
 from kvstore.checkpoint.contents import tensor_of
 from kvstore.checkpoint.folder import MANIFEST
+from kvstore.checkpoint.manifest import FORMAT
 from kvstore.checkpoint.tensors import Batch
 from kvstore.errors import CheckpointError, KVStoreError, PeerLostError
 from kvstore.table import VALUE, state_names
@@ -44,6 +51,7 @@ class Snapshots:
     """Only the loop's thread may call these methods."""
 
     def __init__(self, root: Path, keep: int, loop: Loop) -> None:
+        _claim(root)
         self.lost_runs: set[int] = set()  # that this server was part of before it restarted
         self._root = root
         self._keep = keep
@@ -133,6 +141,8 @@ class Snapshots:
                             job.history.is_amid_change = path.name == _PAUSED
                     break
                 except CheckpointError as error:
+                    if _is_newer(path):  # going on from an earlier one would remove it
+                        raise
                     log.error("%s; trying an earlier checkpoint", error)
                     self._unreadable.add(path)
                     failure = failure or error
@@ -194,6 +204,27 @@ class Snapshots:
         marked = [path for path in paths if is_sharded and not (path / _UNMARKED).exists()]
         for path in set(paths[: -self._keep]) - set(marked[-_MARKED_TO_KEEP:]):
             _remove(path)
+
+
+def _claim(root: Path) -> None:
+    """Keep other servers out until this process ends: they would overwrite its checkpoints."""
+    with disk.explained("keep checkpoints in", root):
+        disk.make_folder(root)
+        descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise CheckpointError(
+            f"another server keeps its checkpoints in {root}; give each a folder of its own"
+        ) from None
+    except OSError as error:
+        log.warning("cannot lock %s (%s), so make sure that no other server uses it", root, error)
+
+
+def _is_newer(path: Path) -> bool:
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        return bool(json.loads((path / MANIFEST).read_bytes())["format"] > FORMAT)
+    return False
 
 
 def _remove(path: Path) -> None:
