@@ -132,11 +132,12 @@ class JoinRequest(_message.Message):
     def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., num_workers: _Optional[int] = ..., worker: _Optional[int] = ..., asynchronous: bool = ..., mean: bool = ..., staleness: _Optional[int] = ..., min_workers: _Optional[int] = ..., servers: _Optional[_Iterable[str]] = ..., server_index: _Optional[int] = ..., session: _Optional[bytes] = ..., server_instance: _Optional[int] = ..., run: _Optional[int] = ..., process: _Optional[int] = ..., is_replacement: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("session", "server_instance", "lane_port", "unix_socket", "recoverable", "checkpoint_steps", "checkpoint_seconds", "saved_steps", "changes", "run")
+    __slots__ = ("session", "server_instance", "lane_port", "unix_socket", "host", "recoverable", "checkpoint_steps", "checkpoint_seconds", "saved_steps", "changes", "run")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SERVER_INSTANCE_FIELD_NUMBER: _ClassVar[int]
     LANE_PORT_FIELD_NUMBER: _ClassVar[int]
     UNIX_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
     RECOVERABLE_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_STEPS_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -147,13 +148,14 @@ class Welcome(_message.Message):
     server_instance: int
     lane_port: int
     unix_socket: str
+    host: str
     recoverable: bool
     checkpoint_steps: int
     checkpoint_seconds: float
     saved_steps: _containers.RepeatedScalarFieldContainer[int]
     changes: int
     run: int
-    def __init__(self, session: _Optional[bytes] = ..., server_instance: _Optional[int] = ..., lane_port: _Optional[int] = ..., unix_socket: _Optional[str] = ..., recoverable: bool = ..., checkpoint_steps: _Optional[int] = ..., checkpoint_seconds: _Optional[float] = ..., saved_steps: _Optional[_Iterable[int]] = ..., changes: _Optional[int] = ..., run: _Optional[int] = ...) -> None: ...
+    def __init__(self, session: _Optional[bytes] = ..., server_instance: _Optional[int] = ..., lane_port: _Optional[int] = ..., unix_socket: _Optional[str] = ..., host: _Optional[str] = ..., recoverable: bool = ..., checkpoint_steps: _Optional[int] = ..., checkpoint_seconds: _Optional[float] = ..., saved_steps: _Optional[_Iterable[int]] = ..., changes: _Optional[int] = ..., run: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("payload", "payload_size", "id", "acknowledged", "kind", "parts", "arrays", "step", "learning_rate", "encoding", "threshold", "transaction", "row_count", "payload_offsets", "reply_offsets", "array", "keys", "wait", "dry_run", "optimizer", "generation", "peer", "writes", "relayed", "log", "norms", "period", "leaving", "error", "window_full", "planned_bytes")

@@ -13,6 +13,7 @@ from kvstore.kernels.cpu_sweep import kernel
 from kvstore.settings import Address
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire import tls
+from kvstore.wire.hosts import host_id
 from kvstore_server.jobs import Jobs
 from kvstore_server.listeners import Listeners
 from kvstore_server.loop import Loop
@@ -67,7 +68,8 @@ class Server:
             address = Address(options.host, options.lane_port)
             raise ServerError(f"cannot listen for the TCP lane on {address}: {error}") from None
         welcome.lane_port = options.advertised_lane_port or listeners.port
-        welcome.unix_socket = listeners.unix_name
+        if listeners.unix_name:
+            welcome.unix_socket, welcome.host = listeners.unix_name, host_id()
 
         self._jobs.restore_all()
         self._listeners, self._host = listeners, options.host

@@ -10,6 +10,7 @@ import pytest
 
 import kvstore
 from kvstore.cluster.process import ServerProcess
+from kvstore.stores.remote import dial
 from kvstore.stores.remote.lifeline import Endpoint, Lifeline
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire import tls
@@ -41,6 +42,12 @@ def test_a_worker_on_the_servers_host_gets_shared_memory_unasked(shared_servers,
     (kv,) = make_job(1, 2, job=job)
     assert kv.lanes == [status(server, job).workers[0].lane for server in shared_servers]
     assert kv.lanes == ["shm", "shm"]
+
+
+def test_a_worker_offers_its_memory_to_no_socket_unless_the_server_is_here(make_job, monkeypatch):
+    monkeypatch.setattr(dial, "host_id", lambda: "another host")  # where the name is bound too
+    (kv,) = make_job(1)
+    assert kv.lanes == ["tcp"]
 
 
 def test_workers_on_different_lanes_share_rounds(shared_servers):
@@ -95,10 +102,8 @@ def test_the_tcp_lane_wants_the_certificates_even_with_a_true_session(tls_server
     endpoint = Endpoint(tls_server.address, tls_server.token, folders / "own")
     request = pb.JoinRequest(job=f"lane with {folder}", num_workers=1)
     lifeline = Lifeline(endpoint, request, 30, lambda: None, False)
-    connection, answer = (
-        socket.create_connection(("localhost", lifeline.welcome.lane_port), 30),
-        b"",
-    )
+    connection = socket.create_connection(("localhost", lifeline.welcome.lane_port), 30)
+    answer = b""
     with suppress(ssl.SSLError, ConnectionError):
         if folder:
             context = tls.client_context(folders / folder)

@@ -7,6 +7,7 @@ from kvstore.stores.remote.lifeline import Lifeline
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire import limits, messages
 from kvstore.wire.buffers import SharedHeap
+from kvstore.wire.hosts import host_id
 from kvstore.wire.lanes import ATTACH, GrpcLane, Lane, SocketLane
 
 _CONNECT_SECONDS = 2
@@ -35,6 +36,8 @@ def dial(kind: str, lifeline: Lifeline, acknowledged: int, heap: Callable[[], Sh
         return lane
 
     if kind == "shm":
+        if welcome.host != host_id():  # whoever has that socket's name here would get our memory
+            raise OSError("the server is on another host")
         connection = socket.socket(socket.AF_UNIX)
     else:
         host = endpoint.address.host
