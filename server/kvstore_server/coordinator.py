@@ -152,8 +152,8 @@ class Coordinator:
             return None
         if behind := self._too_far_behind(task):
             return f"step {header.step}, with staleness={job.settings.staleness},", behind
-        if header.writes:
-            self._steps[session.rank] = header.step
+        if header.writes:  # a later step may have overtaken this one, by its priority
+            self._steps[session.rank] = max(header.step, self._steps.get(session.rank, 0))
         job.order.trim(header.relayed)
         version = job.version + header.writes
         job.append(

@@ -11,8 +11,9 @@ import pytest
 
 import kvstore
 from kvstore.stores.remote.link import Link
+from kvstore.wire import kvstore_pb2 as pb
 from support.processes import Worker, wait_until
-from support.servers import job_on, status
+from support.servers import RawWorker, job_on, status
 from support.stores import assert_same
 from support.workers import run_workers
 
@@ -57,7 +58,9 @@ def count_pushes(kv):
 
 
 @pytest.mark.parametrize("staleness", [0, 1, 3])
-def test_a_worker_gets_as_far_ahead_as_staleness_and_no_further(shared_servers, make_job, staleness):
+def test_a_worker_gets_as_far_ahead_as_staleness_and_no_further(
+    shared_servers, make_job, staleness
+):
     job = uuid.uuid4().hex
     fast, slow = make_job(2, 2, "dist_async", job=job, staleness=staleness)
     ahead, behind = count_pushes(fast), count_pushes(slow)
@@ -86,6 +89,28 @@ def test_no_pull_lacks_a_push_that_is_older_than_staleness(make_job, staleness, 
             assert counts[kv.rank] == step and counts.min() >= step - staleness
 
     run_workers(make_job(3, 2, "dist_async", staleness=staleness), work)
+
+
+def test_a_push_that_was_overtaken_does_not_set_its_worker_back(shared_servers):
+    job = {"job": uuid.uuid4().hex, "num_workers": 2, "asynchronous": True, "staleness": 2}
+    with (
+        RawWorker(shared_servers[0], rank=0, worker=1, **job) as first,
+        RawWorker(shared_servers[0], rank=1, worker=2, **job) as second,
+    ):
+        for step in (2, 1):  # as when the later call has the higher priority
+            first.ask(pb.COMMIT, transaction=step, step=step, writes=True)
+        second.send(pb.COMMIT, transaction=1, step=4, writes=True)
+        assert second.ask(pb.PING).version == 3  # the commit's reply comes first
+
+
+def test_a_call_too_large_to_be_one_version_is_refused_and_publishes_nothing(make_job):
+    (kv,) = make_job(1, kind="dist_async")
+    size = 12_000_000  # each id takes 8 bytes, and its row 1
+    kv.init("t", kvstore.initializer.constant(size, dtype="int8"))
+    rows = kvstore.RowSparse(np.arange(size), np.ones(size, "int8"), (size,))
+    with pytest.raises(kvstore.LimitError, match="one call"):
+        kv.push("t", rows)
+    assert not kv.pull("t").any() and kv.version == 0
 
 
 @pytest.mark.parametrize("lane", ["shm", "tcp", "grpc"])
@@ -126,6 +151,18 @@ def test_a_wait_for_a_version_can_time_out_and_be_tried_again(make_job):
     with pytest.raises(kvstore.PeerLostError, match="rank 0"):
         reader.wait_for_version(newer_than=2)
     assert version_of(reader.pull(KEYS)) == 2
+
+
+def test_with_min_workers_a_new_publisher_goes_on_from_the_last_version(shared_servers):
+    job = job_on(shared_servers, 2, min_workers=1)
+    with kvstore.create("dist_async", rank=1, **job) as reader:
+        for version in (1, 2):
+            with kvstore.create("dist_async", rank=0, **job) as publisher:
+                publisher.init(KEYS, model(0))
+                publisher.push(KEYS, model(version))
+            assert reader.wait_for_version() == version_of(reader.pull(KEYS)) == version
+            with pytest.raises(kvstore.PeerLostError, match="none is left"):
+                reader.wait_for_version()
 
 
 class Death(BaseException):
