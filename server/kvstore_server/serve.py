@@ -99,6 +99,7 @@ def _check_options(args: argparse.Namespace, host: str) -> None:
         (args.require_client_certificate and not args.tls, "client certificates need --tls"),
         (args.checkpoint_every and not args.checkpoint_dir, "--checkpoint-every needs a folder"),
         (args.metrics_host and args.metrics_port is None, "--metrics-host needs --metrics-port"),
+        (args.max_memory == 0, "--max-memory must be above 0"),
         (args.checkpoint_keep < 1, "--checkpoint-keep must be at least 1"),
         (
             is_exposed and not (args.tls or args.no_tls),
@@ -120,9 +121,11 @@ def _serve_metrics(args: argparse.Namespace, server: Server) -> None:
 def _import_optimizers(modules: list[str]) -> None:
     if modules:
         sys.path.insert(0, os.getcwd())
-    for module in modules:
+    for module in map(str.strip, modules):
         try:
-            importlib.import_module(module.strip())
+            if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", module) or module.endswith(".py"):
+                raise ImportError("expected a module's name, as after `import`")
+            importlib.import_module(module)
         except ImportError as error:
             raise InvalidArgumentError(f"--optimizer-module {module!r}: {error}") from None
 

@@ -42,7 +42,8 @@ class Cluster:
         serve = [sys.executable, "-m", "kvstore_server", "serve", "--host=::", f"--port={PORT}"]
         serve += [f"--lane-port={LANE_PORT}", f"--tls={folder}", "--require-client-certificate"]
         servers = [
-            host.popen(["env", f"KVSTORE_TOKEN={TOKEN}", *serve], stdout=PIPE) for host in self.hosts
+            host.popen(["env", f"KVSTORE_TOKEN={TOKEN}", *serve], stdout=PIPE)
+            for host in self.hosts
         ]
         self.workers = [
             cleanup.enter_context(closing(Worker(host.popen, environment))) for host in self.hosts
@@ -92,6 +93,21 @@ def test_a_worker_uses_shared_memory_on_its_own_host_and_tcp_for_the_rest(cluste
     servers = [f"[{getattr(host, family)}]:{PORT}" for host in cluster.hosts]
     assert cluster.begin(servers=servers) == [["shm", "tcp"], ["tcp", "shm"]]
     cluster.run("train(2)")
+
+
+def test_a_server_is_closed_to_other_hosts_by_default_and_in_plain_text_when_told(cluster):
+    serve = ["env", f"KVSTORE_TOKEN={TOKEN}", sys.executable, "-m", "kvstore_server", "serve"]
+    far = cluster.hosts[1]
+    closed = far.popen([*serve, "--port=7100"], stdout=PIPE)
+    plain = far.popen([*serve, "--port=7200", "--host=0.0.0.0", "--no-tls"], stdout=PIPE)
+    assert all(b"listening" in server.stdout.readline() for server in (closed, plain))
+    with closing(Worker(cluster.hosts[0].popen)) as worker:
+        with pytest.raises(kvstore.ServerError, match="refused"):
+            worker.create(servers=f"{far.ipv4}:7100", token=TOKEN, timeout=0.1)
+        with pytest.raises(kvstore.AuthenticationError):
+            worker.create(servers=f"{far.ipv4}:7200")
+        assert worker.create(servers=f"{far.ipv4}:7200", token=TOKEN) == ["tcp"]
+        assert worker.run("kv.init(0, np.arange(3)); kv.pull(0)") == [0, 1, 2]
 
 
 @pytest.mark.parametrize("action", ["prohibit", "blackhole"])

@@ -267,7 +267,9 @@ def test_no_requests_harm_the_server_or_another_job(small_server, assert_unharme
 
 @fuzz
 @given(st.sampled_from(VALID), st.lists(st.tuples(st.integers(0, 40), st.binary(max_size=4))))
-def test_no_damaged_bytes_harm_the_server_or_another_job(small_server, assert_unharmed, sent, edits):
+def test_no_damaged_bytes_harm_the_server_or_another_job(
+    small_server, assert_unharmed, sent, edits
+):
     stream = bytearray(frame(*sent))
     for position, replacement in edits:
         stream[position : position + 1] = replacement

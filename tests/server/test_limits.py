@@ -17,6 +17,9 @@ from kvstore.initializer import constant
 from kvstore.stores.remote.keys import RemoteKeys
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire.lanes import ATTACH
+from kvstore_server.jobs import Jobs
+from kvstore_server.loop import Loop
+from kvstore_server.shard import Budget
 from support.processes import wait_until
 from support.servers import RawWorker, frame, job_on, parts, status
 from support.stores import assert_same, noise, whole
@@ -152,6 +155,15 @@ def test_too_many_ranks_or_too_long_a_name_makes_no_job(server, settings, words)
     assert status(server, job["job"]) is None
 
 
+def test_a_server_refuses_one_job_too_many():
+    jobs = Jobs(Loop(), Budget(MIB), None)
+    for number in range(1024):
+        jobs.join(pb.JoinRequest(job=str(number), num_workers=2), "a peer", None)
+    with pytest.raises(kvstore.LimitError, match="1024 jobs"):
+        jobs.join(pb.JoinRequest(job="one more", num_workers=2), "a peer", None)
+    assert jobs.join(pb.JoinRequest(job="7", num_workers=2, rank=1), "a peer", None).session
+
+
 @pytest.mark.parametrize("lane", ["tcp", "grpc"])
 def test_the_store_never_sends_a_header_that_is_too_large(make_job, lane):
     (kv,) = make_job(1, 2, transport=lane)
@@ -179,7 +191,9 @@ def test_the_store_never_sends_a_header_that_is_too_large(make_job, lane):
             "not 1 rows",
         ),
         (
-            frame(pb.Request(kind=pb.PULL_ROWS, parts=parts(0), row_count=MIB, payload_size=8 * MIB)),
+            frame(
+                pb.Request(kind=pb.PULL_ROWS, parts=parts(0), row_count=MIB, payload_size=8 * MIB)
+            ),
             "fewer than",
         ),
     ],
@@ -254,4 +268,6 @@ def test_names_and_messages_stay_plain_text_in_the_log(server, make_job):
     wait_until(lambda: any(mark.encode() in line and b"ValueError" in line for line in server.log))
     lines = [line.decode()[:-1] for line in server.log if b"forged" in line]
     assert all(mark in line for line in lines)
-    assert all(text.isprintable() and "%s%n{0}" in text for text in [wait, str(caught.value), *lines])
+    assert all(
+        text.isprintable() and "%s%n{0}" in text for text in [wait, str(caught.value), *lines]
+    )

@@ -148,7 +148,9 @@ def test_a_users_optimizer_runs_only_where_its_module_is_named(three_servers, ma
             kv.set_optimizer(lion)
             expected = first - 2 * np.sign(grads[0]) - 2 * np.sign(grads[0] / 4 + grads[1])
         else:
-            with pytest.raises(kvstore.InvalidArgumentError, match="smalllion.*--optimizer-module"):
+            with pytest.raises(
+                kvstore.InvalidArgumentError, match=r"smalllion.*--optimizer-module"
+            ):
                 kv.set_optimizer(lion)
             expected = grads[1]  # on the server that knows it, too
         for grad in grads:

@@ -8,6 +8,7 @@ import pytest
 import kvstore
 from kvstore.stores.remote.link import Link
 from kvstore.wire import kvstore_pb2 as pb
+from kvstore.wire.buffers import Pool
 from support.servers import status
 from support.stores import assert_same, noise, whole
 from support.workers import run_workers
@@ -80,6 +81,15 @@ def test_only_a_higher_priority_overtakes_queued_parts(make_job, monkeypatch, la
     assert_same(big, np.arange(64 << 18, dtype="int32"))
 
 
+def test_the_tcp_lane_moves_a_large_array_through_no_buffer_of_the_workers(make_job, monkeypatch):
+    (kv,) = make_job(1, 2, transport="tcp")
+    value, out = noise(0, 1 << 20), noise(1, 1 << 20)
+    kv.init("w", out)
+    monkeypatch.setattr(Pool, "take", lambda *_: pytest.fail("the array was copied"))
+    kv.pushpull("w", value, out)
+    assert_same(out, value)
+
+
 def test_a_pull_waits_for_its_own_key_and_not_for_those_pushed_with_it(make_job):
     first, second = make_job(2, timeout=10)
     for kv in (first, second):
@@ -95,9 +105,7 @@ def test_a_pull_waits_for_its_own_key_and_not_for_those_pushed_with_it(make_job)
 @pytest.mark.parametrize("lane", LANES)
 def test_a_worker_may_push_a_whole_model_before_the_other_begins(make_job, lane):
     first, second = make_job(2, transport=lane)
-    value = np.arange(
-        24 << 20, dtype="int32"
-    )  # more than the 64 MiB that any job may have in flight
+    value = np.arange(24 << 20, dtype="int32")  # above the 64 MiB that any job may have in flight
     for kv in (first, second):
         kv.init("w", kvstore.initializer.constant(value.shape, dtype="int32"))
     first.push("w", value)
