@@ -35,7 +35,7 @@ from kvstore.wire.tokens import new_token
 LANES = ("shm", "tcp", "grpc")  # by rank
 CUTS = tuple(f"cut {lane}" for lane in LANES)
 _SERVER_FAULTS = ("kill server", "stop server")
-_PATIENCE_SECONDS = 60
+_PATIENCE_SECONDS = 120  # so that a stuck worker has logged what it waits for
 
 
 @dataclass(frozen=True)

@@ -201,6 +201,28 @@ while -pushes[1] < 12:
     assert "server 0 was killed by SIGKILL; restarting it (2 of 2)" in stderr
 
 
+def test_a_job_that_restarts_whole_goes_on_from_its_servers_checkpoints(jobs):
+    source = """
+import numpy as np, kvstore
+ramp = np.arange(100_000.0)
+with kvstore.create("dist_sync") as kv:
+    kv.init("w", weights := ramp.copy())
+    kv.set_optimizer(kvstore.optimizer.create("sgd", learning_rate=1.0))
+    print("began at", kv.step)
+    while kv.step < 8:
+        if kv.step == 5 and not restarts:
+            kv.barrier()
+            sys.exit(3) if rank == 1 else kv.barrier()
+        kv.pushpull("w", ramp * kv.step + rank, weights)
+print("exact", np.array_equal(weights, ramp - 2 * ramp * sum(range(8)) - 8))
+"""
+    options = "-n 2 -s 2 --max-restarts 1 --checkpoint-dir saved"
+    stdout, stderr = jobs.finish(launch(jobs, options, source))
+    lines = ["began at 0", "began at 5", "exact True"]
+    assert sorted(stdout.splitlines()) == [f"[rank {n}] {line}" for n in (0, 1) for line in lines]
+    assert "rank 1 exited with code 3; restarting the job (1 of 1)" in stderr
+
+
 def test_a_worker_that_is_back_only_after_the_end_does_not_begin_the_job_again(jobs):
     source = """
 import numpy as np, kvstore

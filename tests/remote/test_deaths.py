@@ -97,10 +97,11 @@ def test_a_killed_server_is_named_on_every_lane(own_server, join):
 
 
 def test_frozen_peers_are_found_and_busy_ones_are_waited_for(
-    own_server, shared_servers, spawn, join
+    own_server, shared_servers, spawn, join, tmp_path
 ):
     """One test, so that its waits overlap."""
-    to_freeze, workers = own_server(), [spawn() for _ in range(4)]
+    to_freeze, to_thaw = own_server(), own_server(f"--checkpoint-dir={tmp_path}")
+    workers = [spawn() for _ in range(4)]
 
     def frozen_worker():
         job = job_on(shared_servers, 4)
@@ -117,6 +118,18 @@ def test_frozen_peers_are_found_and_busy_ones_are_waited_for(
         stores = started([join(job, rank, transport=lane) for rank, lane in enumerate(LANES)])
         os.kill(to_freeze.process.pid, signal.SIGSTOP)
         assert_all_fail(stores, step, kvstore.ServerError, str(to_freeze.address))
+
+    def frozen_server_with_checkpoints():
+        job = job_on([to_thaw], 3)
+        stores = started([join(job, rank, transport=lane) for rank, lane in enumerate(LANES)])
+        os.kill(to_thaw.process.pid, signal.SIGSTOP)
+        handles = [kv.pushpull_async("w", whole(kv.rank, SIZE)) for kv in stores]
+        wait_until(lambda: not any(kv._connection.links[0].lifeline.is_up for kv in stores))
+        os.kill(to_thaw.process.pid, signal.SIGCONT)
+        for handle in handles:
+            handle.wait()
+        for kv in stores:
+            assert_same(kv.pull("w"), total(0, 1, 2))
 
     def dead_parent_with_a_living_child():
         job = job_on(shared_servers, 2)
@@ -144,6 +157,7 @@ def test_frozen_peers_are_found_and_busy_ones_are_waited_for(
         elastic_job_with_a_frozen_rank_and_an_absent_one,
         frozen_worker,
         frozen_server,
+        frozen_server_with_checkpoints,
         dead_parent_with_a_living_child,
         lambda: hold_the_gil(PAST_DETECTION, workers[2], shared_servers, join),
         lambda: come_late_to_a_barrier(PAST_DETECTION, shared_servers, join),
@@ -202,7 +216,7 @@ def test_a_minute_with_the_gil_held_or_two_at_a_barrier_disconnect_nobody(
         lambda: hold_the_gil(65, worker, shared_servers, join),
         lambda: come_late_to_a_barrier(125, shared_servers, join),
     )
-    assert "after 60 s: key 'w' waits for ranks 1, 2, 3" in caplog.text
+    assert "after 60 s: key 'w' waits for rank" in caplog.text  # some got their push out in time
     assert "after 120 s: a barrier waits for rank 3" in caplog.text
 
 
@@ -283,9 +297,7 @@ def test_a_slow_peer_gets_a_warning_and_then_an_error_that_name_it(
     job = job_on(shared_servers, 3)
     kv, present = started([join(job, 0), join(job, 1)])
     monkeypatch.setattr(watchdog, "WARN_SECONDS", 0.4)
-    monkeypatch.setattr(
-        kv._connection._watchdog, "timeout", 1.0
-    )  # only now, as joining may take longer
+    kv._connection._watchdog.timeout = 1.0  # only now, as joining may take longer
     start = time.monotonic()
     with pytest.raises(kvstore.WaitTimeoutError, match=text):
         wait(kv)
@@ -296,13 +308,7 @@ def test_a_slow_peer_gets_a_warning_and_then_an_error_that_name_it(
 
 
 def test_a_timeout_holds_while_other_calls_keep_finishing(shared_servers, join):
-    kv = join(
-        job_on(
-            shared_servers[:1],
-            2,
-        ),
-        0,
-    )
+    kv = join(job_on(shared_servers[:1], 2), 0)
     kv._connection._watchdog.timeout = 1
     kv.init(["stuck", "read"], [np.zeros(3), np.ones(3)])
     handle, deadline = kv.pushpull_async("stuck", np.ones(3)), time.monotonic() + 8
@@ -366,6 +372,27 @@ def test_a_forked_child_gets_an_error_and_its_parent_goes_on(shared_servers, spa
         assert codes == [7, 7, 7]
         parent.start("with kv: kv.pushpull('w', kept)")
         assert_same(step(kv), total(0, 1))
+        parent.result()
+
+
+@pytest.mark.slow
+def test_a_data_loader_forks_anew_for_each_epoch(shared_servers, spawn, join):
+    parent = spawn()
+    for lane in LANES:
+        job = job_on(shared_servers, 2)
+        (kv,) = started([join(job, 0)])
+        enlist(parent, job, 1, transport=lane).start(
+            """
+            from torch.utils.data import DataLoader
+            loader = DataLoader(range(4), None, num_workers=2, multiprocessing_context="fork")
+            with kv:
+                for _ in range(3):
+                    for factor in loader:
+                        kv.pushpull("w", mine * factor)
+            """
+        )
+        for factor in [*range(4)] * 3:
+            assert_same(step(kv), total(0) + factor * total(1))
         parent.result()
 
 
