@@ -20,7 +20,7 @@ from kvstore.errors import (
     InvalidArgumentError,
     UnsupportedError,
 )
-from kvstore.optimizer import Optimizer
+from kvstore.optimizer import Optimizer, create
 from kvstore.parallel.batches import Batch, count_examples, map_arrays, select, settled
 from kvstore.parallel.data import DataSource, Share, checked_count
 from kvstore.parallel.devices import available_gpus, device_numbers
@@ -31,7 +31,8 @@ from kvstore.stores.base import KVStore
 
 Function: TypeAlias = Callable[[Any, Batch], Any]
 
-_LOSS = "kvstore/loss"
+# The key that sums the loss. A store's keys are all of one type.
+_LOSS = {str: "kvstore/loss", int: 2**63 - 1}
 
 
 class Trainer:
@@ -54,6 +55,7 @@ class Trainer:
         optimizer: Optimizer | str | None = None,
         devices: Iterable[Any] | None = None,
     ) -> None:
+        optimizer = create(optimizer) if isinstance(optimizer, str) else optimizer
         _check_store(kv, optimizer)
         first = _checked_params(params)
         if devices is None:
@@ -72,11 +74,11 @@ class Trainer:
         summed = len(numbers) if self._is_asynchronous else sum(counts)
         self._undo_mean = summed if kv._is_mean else 1
 
-        self._keys = [*first, _LOSS]
+        self._keys = [*first, _LOSS[type(next(iter(first)))]]
         self._sent = _by_key([replica.sent for replica in self._replicas])
         self._arrays = _by_key([replica.arrays for replica in self._replicas])
         kv.init(list(first), [_placed(array, numbers[0]) for array in first.values()])
-        kv.init(_LOSS, _placed(np.zeros(1), numbers[0]), optimize=False)
+        kv.init(self._keys[-1], _placed(np.zeros(1), numbers[0]), optimize=False)
         if optimizer is not None:
             kv.set_optimizer(optimizer)
         self.pull()
@@ -240,6 +242,8 @@ class Trainer:
 def _check_store(kv: KVStore, optimizer: object) -> None:
     if not isinstance(kv, KVStore):
         raise ArgumentTypeError(f"expected a store from kvstore.create, got {type(kv).__name__}")
+    if not isinstance(optimizer, Optimizer | None):
+        raise ArgumentTypeError(f"expected one of kvstore.optimizer, got {optimizer!r}")
     if optimizer is None and kv.optimizer is None and kv._updater is None:
         raise InvalidArgumentError("give the trainer an optimizer, or the store one first")
     if kv._settings.min_workers is not None and kv._settings.min_workers < kv.num_workers:

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from kvstore.arrays.dtypes import supported
 from kvstore.errors import ArgumentTypeError, InvalidArgumentError, KVStoreError, UnsupportedError
-from kvstore.optimizer import Optimizer
+from kvstore.optimizer import Optimizer, create
 from kvstore.stores.base import KVStore
 from kvstore.stores.dispatch import Handle
 from kvstore.torch import backward
@@ -50,6 +51,7 @@ class DataParallel(torch.nn.Module):  # type: ignore[misc]
         prefix: str = "",
     ) -> None:
         super().__init__()
+        optimizer = create(optimizer) if isinstance(optimizer, str) else optimizer
         _check_arguments(module, optimizer, bucket_mb)
         self.module = module
         self._channel = channel = Channel(kv, prefix)
@@ -248,7 +250,7 @@ class DataParallel(torch.nn.Module):  # type: ignore[misc]
 def _check_arguments(module: Any, optimizer: Any, bucket_mb: Any) -> None:
     if not isinstance(module, torch.nn.Module):
         raise ArgumentTypeError(f"expected a torch.nn.Module, got {type(module).__name__}")
-    if isinstance(optimizer, torch.optim.Optimizer):
+    if not isinstance(optimizer, Optimizer | None):
         raise ArgumentTypeError(
             "optimizer is for one from kvstore.optimizer; to use torch.optim, leave it out "
             "and call step() as usual"
@@ -260,6 +262,7 @@ def _check_arguments(module: Any, optimizer: Any, bucket_mb: Any) -> None:
     for name, parameter in module.named_parameters():
         if torch.nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise InvalidArgumentError(f"parameter {name!r} has no values yet; make them first")
+        supported(parameter.dtype, f"parameter {name!r}")
         if parameter in _HOOKED:
             raise InvalidArgumentError(
                 f"parameter {name!r} belongs to another DataParallel; call its unwrap() first"

@@ -1,10 +1,11 @@
 import threading
 import time
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 
 import numpy as np
 import pytest
+from support.gloo_threads import threads_as_workers
 from support.stores import SETUPS, SYNCHRONOUS, only
 from support.workers import outcomes, run_workers
 
@@ -90,6 +91,25 @@ def test_workers_with_different_numbers_of_devices_equal_one_device(rig, reduce)
 
     for losses, params in run_workers(rig.job(3, reduce=reduce), work):
         assert_like_plain_numpy(losses, params)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_dist_allreduce_trains_resumes_and_predicts_like_one_device(reduce, tmp_path):
+    create = partial(kvstore.create, "dist_allreduce", num_workers=2, reduce=reduce, timeout=50)
+
+    def work(rank):
+        with create(rank=rank) as kv:
+            trainer, data = trainer_on(kv, ["cpu"] * (1 + rank)), source()
+            losses = trainer.fit(data)
+            trainer.save(tmp_path, data)
+            trainer.fit(data, 3)
+            trainer.load(tmp_path, data)
+            return losses + trainer.fit(data, EPOCHS), trainer.params, trainer.predict(outputs, X)
+
+    with threads_as_workers():
+        for losses, params, predicted in run_workers(range(2), work):
+            assert_like_plain_numpy(losses, params)
+            np.testing.assert_allclose(predicted, outputs(params, X), atol=1e-6)
 
 
 def test_workers_with_gpus_equal_one_device_when_given_whole_batches(make_job, fake_gpus):
@@ -303,6 +323,7 @@ def test_bad_arguments_are_named(kv, make_job, fake_gpus):
     refusals = [
         (InvalidArgumentError, "an optimizer", kv, FIRST, None, None),
         (InvalidArgumentError, "adma", kv, FIRST, "adma", None),
+        (ArgumentTypeError, "kvstore.optimizer", kv, FIRST, 0.1, None),
         (ArgumentTypeError, "dict or a list", kv, X, "sgd", None),
         (ArgumentTypeError, "expected floats", kv, [np.arange(3)], "sgd", None),
         (ArgumentTypeError, "devices is a list", kv, FIRST, "sgd", 2),
