@@ -68,6 +68,13 @@ def tcp() -> Cases:
         yield Case(name, timed(task) | peers | lanes, [TWICE_MXNET, *grpc])
 
 
+def allreduce() -> Cases:
+    """`dist_allreduce` under mpiexec, beside the bare all-reduces. No target is set for it."""
+    for name, task in _workloads(SHM):
+        ours = measured("kvstore", replace(task, store="dist_allreduce"))
+        yield Case(name, timed(task, "Gloo", "MPICH", "MPICH flat") | {"kvstore": ours})
+
+
 def memory() -> Cases:
     """The server in the one-host runs. Its limit is values + state + one model + 200 MB."""
     for name, task in _workloads(SHM):
@@ -268,7 +275,7 @@ _SURVEY = [
     ("async", "push, pull per key", "ragged", "adam", "torch"),
 ]
 
-HEADLINE = (local, dist, tcp, memory, startup, optimizers, sparse, classic, checkpoint)
+HEADLINE = (local, dist, tcp, allreduce, memory, startup, optimizers, sparse, classic, checkpoint)
 SUITES: dict[str, Callable[[], Cases]] = {
     suite.__name__: suite for suite in (*HEADLINE, link, scaling, cost, survey)
 }

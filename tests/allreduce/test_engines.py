@@ -75,7 +75,7 @@ kv = kvstore.create("dist_allreduce")
 value = np.full(300_000, kv.rank + 1.0)
 kv.init("w", value)
 kv.pushpull("w", value)
-print("sum", value[-1], flush=True)
+print(f"sum {value[-1]} ", flush=True)
 """
 
 

@@ -35,10 +35,12 @@ SETUPS = {
     "sync-sharded": Setup("dist_sync", servers=2),
     "sync-gpu": Setup("dist_sync", on_gpus=True, servers=1),
     "async": Setup("dist_async", servers=1),
+    "allreduce": Setup("dist_allreduce"),  # one worker; tests/allreduce has several
+    "allreduce-gpu": Setup("dist_allreduce", on_gpus=True),
 }
 
 IN_PROCESS = [name for name, setup in SETUPS.items() if not setup.is_distributed]
-DISTRIBUTED = [name for name, setup in SETUPS.items() if setup.is_distributed]
+DISTRIBUTED = [name for name, setup in SETUPS.items() if setup.servers]
 SYNCHRONOUS = [name for name in DISTRIBUTED if SETUPS[name].kind != "dist_async"]
 # One for each place where values live, for tests in which the lane makes no difference.
 ENGINES = ["local", "device-gpu", "nccl", "sync-sharded"]
