@@ -209,7 +209,8 @@ class Task(Waiter):
             each = np.frombuffer(offsets, "<i8")
             last = shared.size - self.bundle.sizes * alignment
             if ((each >= 0) & (each <= last) & (each % alignment == 0)).all():
-                return np.add(each, shared.address, dtype=np.int64)
+                addresses: Indices = np.add(each, shared.address, dtype=np.int64)
+                return addresses
         raise ProtocolError("a payload lies outside the shared memory, or is not aligned")
 
 
