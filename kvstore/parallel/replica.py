@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvstore.arrays import cuda, intake
+from kvstore.arrays.dtypes import FLOAT64
 from kvstore.arrays.intake import HOST, Array
 from kvstore.arrays.keys import Key
 from kvstore.errors import ArgumentTypeError, InvalidArgumentError
@@ -22,7 +23,7 @@ class Replica:
         self.device = device
         self._keys = list(first)
         self._is_named = is_named
-        kinds = [*((array.shape, array.dtype) for array in first.values()), ((1,), np.float64)]
+        kinds = [*((array.shape, array.dtype) for array in first.values()), ((1,), FLOAT64)]
         self.arrays, self.sent = (
             [kv.empty(*kind) if device == HOST else intake.empty(*kind, device) for kind in kinds]
             for _ in range(2)

@@ -4,10 +4,10 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from support.workers import run_workers
 
 from kvstore import ArgumentTypeError, InvalidArgumentError
 from kvstore.parallel import DataSource
+from support.workers import run_workers
 
 
 def epochs(source, count):

@@ -5,13 +5,13 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from support.gloo_threads import threads_as_workers
-from support.stores import SETUPS, SYNCHRONOUS, only
-from support.workers import outcomes, run_workers
 
 import kvstore
 from kvstore import ArgumentTypeError, InvalidArgumentError, UnsupportedError
 from kvstore.parallel import DataSource, Timings, Trainer, available_gpus
+from support.gloo_threads import threads_as_workers
+from support.stores import SETUPS, SYNCHRONOUS, only
+from support.workers import outcomes, run_workers
 
 random = np.random.default_rng(0)
 X = random.normal(size=(46, 4)).astype("float32")
@@ -289,7 +289,7 @@ def test_more_devices_than_examples_are_refused(kv):
         lambda: trainer.fit(DataSource((X[:3], Y[:3]), 8)),
         lambda: trainer.predict(outputs, X[:3]),
     ):
-        with pytest.raises(InvalidArgumentError, match="4 devices need at least as many .* got 3"):
+        with pytest.raises(InvalidArgumentError, match=r"4 devices need at least as many .* got 3"):
             call()
 
 

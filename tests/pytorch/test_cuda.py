@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
-from support.workers import run_workers
 from torch import nn
 
 import kvstore
 from kvstore.torch import DataParallel
+from support.workers import run_workers
 
 DEVICE = "cuda"
 

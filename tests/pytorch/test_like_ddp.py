@@ -8,14 +8,14 @@ from functools import partial
 
 import pytest
 import torch
-from support.gloo_threads import threads_as_workers
-from support.workers import run_workers
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import kvstore
 from kvstore.torch import DataParallel, register_comm_hook
+from support.gloo_threads import threads_as_workers
+from support.workers import run_workers
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # from torch.optim
 

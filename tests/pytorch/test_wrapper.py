@@ -4,7 +4,6 @@ import threading
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.workers import outcomes, run_workers
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -12,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import kvstore
 from kvstore import ArgumentTypeError, InvalidArgumentError, PeerLostError, UnsupportedError
 from kvstore.torch import DataParallel, register_comm_hook
+from support.workers import outcomes, run_workers
 
 ONE_EACH = 1e-9  # a bucket size
 
