@@ -204,6 +204,9 @@ class Snapshots:
         marked = [path for path in paths if is_sharded and not (path / _UNMARKED).exists()]
         for path in set(paths[: -self._keep]) - set(marked[-_MARKED_TO_KEEP:]):
             _remove(path)
+        for path in job_folder.glob("step-*/"):
+            if not (path / MANIFEST).exists():  # a kill cut its save or its removal short
+                _remove(path)
 
 
 def _claim(root: Path) -> None:

@@ -5,13 +5,17 @@ job named after each of `KINDS`. Never make it again: a new format gets a new fo
 """
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kvstore
+from benchmarks.proxy import free_port
 from support.servers import job_on
 from support.stores import assert_same
 
@@ -62,3 +66,27 @@ def test_a_newer_format_or_a_bad_folder_stops_a_server_from_starting(folder, own
         _ = older.address
     with pytest.raises(kvstore.ServerError, match=r"cannot keep checkpoints in .*manifest\.json"):
         _ = misled.address
+
+
+def test_a_server_that_made_its_own_token_keeps_it_for_its_workers(tmp_path, cleanup, join):
+    port = free_port()
+    command = [sys.executable, "-m", "kvstore_server", "serve", f"--port={port}"]
+    command.append(f"--checkpoint-dir={tmp_path / 'saved'}")
+    environment = {**os.environ, "KVSTORE_TOKEN": "", "XDG_STATE_HOME": str(tmp_path)}
+
+    def start():
+        server = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
+        cleanup.enter_context(server)
+        cleanup.callback(server.kill)
+        assert b"listening" in server.stdout.readline()
+        return server
+
+    server, path = start(), tmp_path / "saved" / "token"
+    assert path.stat().st_mode & 0o077 == 0
+    job = {"servers": [f"127.0.0.1:{port}"], "token": path.read_text(), "timeout": 50}
+    kv = join(job, 0, num_workers=1)
+    values = train(kv, 2)
+    server.terminate()
+    assert server.wait(60) == 0
+    start()
+    assert_same(kv.pull("bias"), values[1])

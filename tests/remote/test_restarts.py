@@ -189,6 +189,8 @@ def test_the_last_few_are_kept_and_a_damaged_one_is_passed_over(saving, team, tm
 
     [weights] = folder.glob("*/step-7/weights.safetensors")
     weights.write_bytes(weights.read_bytes()[:-1])
+    cut_short = weights.parent.with_name("step-9")
+    shutil.copytree(weights.parent, cut_short, ignore=shutil.ignore_patterns("manifest.json"))
     server.start()
     leaver, kv = team(job)
     assert kv.step == 6
@@ -196,7 +198,8 @@ def test_the_last_few_are_kept_and_a_damaged_one_is_passed_over(saving, team, tm
     assert_uninterrupted([train(kv, 8)], 8, ranks=[1])
     assert "step-7" in server.log[0] and "trying an earlier checkpoint" in server.log[0]
 
-    server.end()
+    server.end(signal.SIGTERM)  # so that no save is cut short, with its weights under another name
+    assert not cut_short.exists()
     for weights in folder.glob("*/step-*/weights.safetensors"):
         weights.write_bytes(b"")
     server.start()
