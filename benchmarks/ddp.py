@@ -71,14 +71,17 @@ class Contender:
         return nn.utils.parameters_to_vector(self.network.parameters()).detach()
 
 
-def contenders(new_store: Callable[[str], Any], sequences: int) -> dict[str, Contender]:
+def contenders(
+    new_store: Callable[[str], Any], options: argparse.Namespace
+) -> dict[str, Contender]:
     def hooked(network: nn.Module) -> nn.Module:
         ddp = DistributedDataParallel(network)
         kvstore.torch.register_comm_hook(ddp, new_store("hook"))
         return ddp
 
     adamw = kvstore.optimizer.create("adamw", learning_rate=RATE, epsilon=EPSILON)
-    wrap = kvstore.torch.DataParallel
+    buckets = {"bucket_mb": options.bucket_mb} if options.bucket_mb else {}
+    wrap = partial(kvstore.torch.DataParallel, **buckets)
     wrappers: dict[str, Callable[[nn.Module], nn.Module]] = {
         ALONE: lambda network: network,
         APART: lambda network: network,
@@ -88,7 +91,7 @@ def contenders(new_store: Callable[[str], Any], sequences: int) -> dict[str, Con
         "kvstore.torch, torch.optim": lambda network: wrap(network, new_store("gradients")),
         "kvstore.torch, the store's optimizer": lambda net: wrap(net, new_store("weights"), adamw),
     }
-    made = {name: Contender(wrapper, sequences) for name, wrapper in wrappers.items()}
+    made = {name: Contender(wrapper, options.sequences) for name, wrapper in wrappers.items()}
     made["kvstore.torch, the store's optimizer"].optimizer = None
     return made
 
@@ -125,7 +128,7 @@ def work(rank: int, options: argparse.Namespace, server: dict[str, Any], meeting
             place = {"rank": rank, "num_workers": WORKERS, "job": job}
             return stores.enter_context(kvstore.create("dist_sync", **server, **place))
 
-        made = contenders(new_store, options.sequences)
+        made = contenders(new_store, options)
         for contender in made.values():
             for _ in range(CHECKED_STEPS):
                 contender.step()
@@ -157,6 +160,7 @@ def main() -> None:
     add("--turns", default=20, help="for each contender (%(default)s)")
     add("--steps", default=5, help="in a turn (%(default)s)")
     add("--sequences", default=4, help=f"of {LENGTH} tokens in a worker's batch (%(default)s)")
+    add("--bucket-mb", help="for kvstore.torch, in place of its default")
     options = parser.parse_args()
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
