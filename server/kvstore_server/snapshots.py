@@ -79,7 +79,7 @@ class Snapshots:
 
     def save_and_halt(self, jobs: Sequence[Job], then: Callable[[], None]) -> None:
         """Stop each job at the end of a step and save it; call `then` when all are on disk."""
-        running = [job for job in jobs if job.roster.sessions and job.failure is None]
+        running = [job for job in jobs if job.roster.sessions]
 
         def halt(job: Job, is_new_step: bool = False) -> None:
             if job not in running:
@@ -87,6 +87,8 @@ class Snapshots:
             running.remove(job)
             if job.failure is None:
                 self._save_last(job, is_new_step)
+            else:  # its last worker will not be seen to go
+                self.save_ended(job, has_closed=False)
             job.is_halted = True
             if not running:
                 stop()
@@ -97,7 +99,7 @@ class Snapshots:
         if not running:
             stop()
         for job in list(running):
-            if job.history.is_between_steps:
+            if job.history.is_between_steps or job.failure is not None:
                 halt(job)
             else:
                 job.history.before_new_step = partial(halt, job, True)

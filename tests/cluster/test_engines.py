@@ -61,6 +61,7 @@ def test_a_script_creates_one_store_after_another(jobs, size, starter):
     assert reports(stdout) == expected([1, 2], size)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_script_that_also_has_a_process_group(jobs):
     script = jobs.script(f"""{TRAIN}
 import torch, torch.distributed as dist

@@ -68,6 +68,7 @@ def test_a_newer_format_or_a_bad_folder_stops_a_server_from_starting(folder, own
         _ = misled.address
 
 
+@pytest.mark.slow
 def test_a_server_that_made_its_own_token_keeps_it_for_its_workers(tmp_path, cleanup, join):
     port = free_port()
     command = [sys.executable, "-m", "kvstore_server", "serve", f"--port={port}"]

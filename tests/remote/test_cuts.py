@@ -137,7 +137,9 @@ def test_a_cut_while_closing_is_no_error_and_no_death(make_stores, lane):
             assert cutter.cuts == cuts + 1
 
 
-@pytest.mark.parametrize("name", ["sync-checkpoints", "async"])
+@pytest.mark.parametrize(
+    "name", ["sync-checkpoints", pytest.param("async", marks=pytest.mark.slow)]
+)
 def test_a_short_chaos_run_ends_with_exact_sums(name):
     faults, pushes, _ = chaos.survive(chaos.SCENARIOS[name], 6, seed=0)
     assert faults.keys() >= {*chaos.CUTS, "kill worker"}

@@ -93,6 +93,13 @@ def test_sigterm_loses_nothing_and_no_new_job_begins_from_half_a_step(
     for kv in (halfway, abandoned):
         kv.pushpull("small", gradients(0, 3)[1])
 
+    failed = job_on([server], 2)
+    crashed, _ = stores = team(failed)  # the other is computing, and has yet to hear of it
+    train_all(stores, 3)
+    with pytest.raises(EOFError), crashed:
+        raise EOFError
+    wait_until(lambda: status(server, failed["job"]).failure)
+
     assert server.end(signal.SIGTERM) == 0
     wait_until(lambda: "waiting for it to come back" in caplog.text)
     for kv in (abandoned, replaced):
@@ -112,6 +119,9 @@ def test_sigterm_loses_nothing_and_no_new_job_begins_from_half_a_step(
         (successor,) = team(job)
         assert successor.step == step
         assert_uninterrupted([train(successor, 6)], 6)
+    successors = team(failed)
+    assert [kv.step for kv in successors] == [3, 3]
+    assert_uninterrupted(train_all(successors, 6), 6)
 
 
 def test_after_a_kill_every_worker_is_told_the_step_and_goes_on_from_it(saving, team, tmp_path):
@@ -272,6 +282,7 @@ def test_a_server_that_stays_away_or_comes_back_empty_is_an_error(saving, team, 
             patient.pull("small")
 
 
+@pytest.mark.slow
 def test_an_attached_server_does_not_wait_for_the_workers_of_a_checkpoint(saving, team, tmp_path):
     server = saving(0)
     train(team(job_on([server], 1))[0], 2)
