@@ -112,6 +112,10 @@ class SharedHeap(SharedMemory):
         """Room for payloads, released in the same way until `abandon`."""
         return self._allocate(count, dtype, is_payload=True)
 
+    def offset_of(self, address: int) -> bytes:
+        """An address in this memory, as a header names it."""
+        return (address - self.address).to_bytes(8, "little")
+
     def abandon(self) -> None:
         """Release no more payloads: a server may yet read a push from them."""
         self._is_abandoned = True

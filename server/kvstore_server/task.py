@@ -131,8 +131,8 @@ class Task(Waiter):
             raise ProtocolError("a request for rows needs row_count")
         stored = bundle.dtype
         if header.array:
-            if self.is_push or header.reply_offsets:
-                raise ProtocolError("optimizer state is read and written in plain frames")
+            if self.is_push:
+                raise ProtocolError("optimizer state is only read and written, not pushed")
             stored = widened(stored)
         self.element = self._pushed_dtype() if self.is_push else stored
         if self.is_push and header.encoding in encodings.CODED:
@@ -149,9 +149,10 @@ class Task(Waiter):
             self.source = self._locate(header.payload_offsets, self.size, self.element, may_scatter)
         if kind not in DENSE_READS:
             return 0
+        nbytes = bundle.size * stored.itemsize
         if header.reply_offsets:
-            self.target = self._locate(header.reply_offsets, bundle.nbytes, stored, True)
-        return bundle.size * stored.itemsize
+            self.target = self._locate(header.reply_offsets, nbytes, stored, not header.array)
+        return nbytes
 
     def _check_rows(self) -> int:
         header, bundle = self.header, self.bundle

@@ -1,7 +1,7 @@
 """Carries out rounds and reads on a shard's table."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -114,7 +114,11 @@ class Updates:
                 self._lend_target(task, task.row_bytes)
             table.read_rows(bundle.entries[0], task.row_ids, int(task.target or 0))
         elif task.header.array:
-            return [memoryview(b"".join(bundle.array_views(task.header.array)))]
+            views = bundle.array_views(task.header.array)
+            if task.target is None:
+                self._lend_target(task, task.reply_size)
+            for view, piece in _beside(views, int(task.target or 0)):
+                piece[:] = view
         elif self._sends_values(task):
             return bundle.views
         elif task.target is None and not self._values_hold_still:
@@ -137,9 +141,8 @@ class Updates:
         if task.row_ids is not None:
             table.write_rows(bundle.entries[0], rows_of([task]), task.element)
         elif task.header.array:
-            for view in bundle.array_views(task.header.array):
-                view[:] = memory_at(address, len(view))
-                address += len(view)
+            for view, piece in _beside(bundle.array_views(task.header.array), address):
+                view[:] = piece
         else:
             table.write(bundle.packed, Operands.row([address]))
         task.drop_payload()
@@ -261,6 +264,13 @@ class Updates:
             applied.append(update.round)
         self._held = still_held
         return applied
+
+
+def _beside(views: list[memoryview], address: int) -> Iterator[tuple[memoryview, memoryview]]:
+    """Each view, with its piece of a payload at `address`."""
+    for view in views:
+        yield view, memory_at(address, len(view))
+        address += len(view)
 
 
 def _is_packed(place: Any) -> bool:

@@ -1,11 +1,14 @@
 """A job's keys as one worker sees them: creating them, finding them, and copying them whole."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 
 import numpy as np
 
 from kvstore.arrays.dtypes import HostArray, widened
+from kvstore.arrays.intake import address_of
 from kvstore.arrays.keys import Key, KeySet, KeySpec
 from kvstore.errors import InvalidArgumentError, KVStoreError
 from kvstore.initializer import Initializer
@@ -15,8 +18,9 @@ from kvstore.stores.remote.sharding import Layout, Piece, packed_parts, place
 from kvstore.table import VALUE
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire import messages
+from kvstore.wire.buffers import SharedHeap
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 2 << 20  # two are in flight, and stay in cache
 
 _Questions = list[tuple[Link, Question]]
 
@@ -129,42 +133,68 @@ class RemoteKeys:
 
     def export(self, keys: KeySet, name: str) -> Iterator[HostArray]:
         """The servers read one chunk while the caller uses the one before."""
-        previous = None
-        for chunk, questions in self._chunks(keys, name, pb.PULL):
-            self._connection.pose(questions)
-            self._connection.catch_up()
-            if previous is not None:
-                self._connection.answers(previous[1])
-                yield previous[0]
-            previous = chunk, questions
-        if previous is not None:
-            self._connection.answers(previous[1])
-            yield previous[0]
+        return self._one_ahead(self._chunks(keys, name, pb.PULL), lambda chunk: None)
 
     def restore(self, keys: KeySet, name: str, read_into: Callable[[HostArray], None]) -> None:
-        for chunk, questions in self._chunks(keys, name, pb.WRITE):
-            read_into(chunk)
-            self._connection.ask_all(questions)
+        for _ in self._one_ahead(self._chunks(keys, name, pb.WRITE), read_into):
+            pass
+
+    def _one_ahead(
+        self, chunks: Iterator[tuple[HostArray, _Questions]], fill: Callable[[HostArray], None]
+    ) -> Iterator[HostArray]:
+        """Yield each chunk when its requests are answered, with those of the next on their way."""
+        pending: deque[tuple[HostArray, _Questions]] = deque()
+
+        def oldest() -> HostArray:
+            chunk, questions = pending.popleft()
+            self._connection.answers(questions)
+            return chunk
+
+        try:
+            for chunk, questions in chunks:
+                fill(chunk)
+                pending.append((chunk, questions))
+                self._connection.pose(questions)
+                self._connection.catch_up()
+                if len(pending) > 1:
+                    yield oldest()
+            if pending:
+                yield oldest()
+        finally:  # a server may still be using a chunk that is about to be freed
+            while pending and self._connection.error is None:
+                with suppress(KVStoreError):
+                    oldest()
 
     def _chunks(self, keys: KeySet, name: str, kind: int) -> Iterator[tuple[HostArray, _Questions]]:
         """Consecutive pieces of keys of one dtype, in two buffers by turns, with their requests."""
         dtype = keys.specs[0].dtype if name == VALUE else widened(keys.specs[0].dtype)
         capacity = _CHUNK_BYTES // dtype.itemsize
-        buffers = [np.empty(capacity, dtype) for _ in range(2)]
+        links = self._connection.links
+        heap = next(filter(None, (link.shared for link in links)), None)
+        buffers = [(heap.array if heap else np.empty)(capacity, dtype) for _ in range(2)]
         for number, pieces in enumerate(_filling(self.layout.pieces(keys), capacity)):
             buffer, filled, questions = buffers[number % 2], 0, []
             for server, group in groupby(pieces, lambda piece: piece.server):
                 run = list(group)
                 size = sum(piece.size for piece in run)
-                memory = buffer[filled : filled + size].view(np.uint8).data
+                memory = buffer[filled : filled + size].view(np.uint8)
                 filled += size
                 parts = packed_parts([piece.part for piece in run])
                 header = pb.Request(kind=kind, parts=parts, array=name)  # type: ignore[arg-type]
-                question = (
-                    Question(header, into=memory) if kind == pb.PULL else Question(header, [memory])
-                )
-                questions.append((self._connection.links[server], question))
+                questions.append((links[server], _question(header, memory, links[server].shared)))
             yield buffer[:filled], questions
+
+
+def _question(header: pb.Request, memory: HostArray, heap: SharedHeap | None) -> Question:
+    """A PULL into `memory` or a WRITE from it, which a server that shares `heap` does in place."""
+    offset = heap.offset_of(address_of(memory)) if heap else b""
+    if header.kind == pb.PULL:
+        header.reply_offsets = offset
+        return Question(header, into=memory.data)
+    question = Question(header, [memory.data])
+    if offset:
+        header.payload_offsets, question.payload = offset, ()
+    return question
 
 
 def _by_key(replies: Sequence[pb.Reply]) -> dict[Key, list[pb.Key]]:

@@ -111,7 +111,7 @@ class Link:
         if self.shared is None or self._shared_pool.lent_bytes + nbytes > budget:
             return self._pool.take(nbytes), b""
         buffer = self._shared_pool.take(nbytes)
-        return buffer, (buffer.address - self.shared.address).to_bytes(8, "little")
+        return buffer, self.shared.offset_of(buffer.address)
 
     def scratch(self, nbytes: int) -> Buffer:
         return self._pool.take(nbytes)
