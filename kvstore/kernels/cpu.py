@@ -4,7 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, lru_cache
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
@@ -67,10 +67,11 @@ def measure(sweep: Sweep) -> NDArray[np.float64]:
 
 @lru_cache(maxsize=64)
 def _link(rules: tuple[Rule, ...], dtype: DType) -> tuple[Indices, NDArray[np.float64]]:
-    functions = [compiled(rule.program, widened(dtype)).address for rule in rules]
-    width = max(len(rule.scalars) for rule in rules)
-    scalars = [rule.scalars + (0.0,) * (width - len(rule.scalars)) for rule in rules]
-    return np.array(functions, np.int64), np.array(scalars, np.float64)
+    wide = widened(dtype)
+    functions = [compiled(rule.program, wide).address for rule in rules]
+    columns = zip_longest(*[rule.scalars for rule in rules], fillvalue=0.0)
+    scalars = np.array(list(zip(*columns, strict=True)), np.float64, ndmin=2)
+    return np.array(functions, np.int64), scalars
 
 
 def run(sweep: Sweep, stream: bool = False, sums: NDArray[np.float64] = _NO_GRID) -> None:

@@ -14,6 +14,8 @@ from typing import NamedTuple, TypeAlias
 Operation: TypeAlias = tuple[str, *tuple[int, ...]]
 Operand: TypeAlias = "Value | float"
 
+_new = object.__new__
+
 
 class Program(NamedTuple):
     """The shape of a formula. Input 0 is the gradient, 1 the weight, and the rest are state."""
@@ -34,7 +36,10 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[["Value", Opera
     def apply(own: "Value", other: Operand) -> "Value":
         tape, left = own.tape, own.position
         right = other.position if type(other) is Value else tape.position(other)
-        return Value(tape, (name, right, left) if is_reflected else (name, left, right))
+        result = _new(Value)  # `Value(...)`, without the call: this runs at every step
+        result.tape, result.position = tape, len(tape.operations)
+        tape.operations.append((name, right, left) if is_reflected else (name, left, right))
+        return result
 
     return apply
 

@@ -27,6 +27,8 @@ from kvstore.errors import ArgumentTypeError, InvalidArgumentError
 # Keys, and for each an array or a list of them. A key may repeat.
 Items: TypeAlias = tuple[tuple[Any, ...], list[Any]]
 
+_KEY_TYPES = frozenset({int, str})
+
 
 class Call:
     """All of its pushes happen before any of its pulls. No key is in two pushes."""
@@ -54,13 +56,6 @@ class Call:
             return False
         return pushes[0].keys is pulls[0].keys
 
-    def pushed_numbers(self) -> list[Any]:
-        """Directory positions of the pushed keys, in one array for each group."""
-        found = [group.keys.numbers for group in self.pushes]
-        if self.row_pushes:
-            found.append(np.array([group.number for group in self.row_pushes], np.int64))
-        return found
-
     def keys(self) -> set[Key]:
         dense = (key for group in (*self.pushes, *self.pulls) for key in group.keys.keys)
         return {*dense, *(group.spec.key for group in (*self.row_pushes, *self.row_pulls))}
@@ -86,9 +81,12 @@ def paired(key: Any, value: Any, name: str) -> Items:
     """One key or many, each with its share of `value`, the argument called `name`."""
     if type(key) is str or type(key) is int:
         return (key,), [value]
-    if not is_many(key):
+    if type(key) is not list and not is_many(key):
         return (checked_key(key),), [value]
-    keys = listed(key)
+    return each_with(listed(key), value, name)
+
+
+def each_with(keys: tuple[Key, ...], value: Any, name: str) -> Items:
     if type(value) is not list:
         if not is_many(value) or hasattr(value, "shape") or isinstance(value, dict):
             raise InvalidArgumentError(
@@ -106,7 +104,7 @@ def paired(key: Any, value: Any, name: str) -> Items:
 def listed(keys: Iterable[Any]) -> tuple[Key, ...]:
     keys = tuple(keys)
     # True and 1.0 would be found under the int that they equal.
-    return keys if {int, str}.issuperset(map(type, keys)) else tuple(map(checked_key, keys))
+    return keys if _KEY_TYPES.issuperset(map(type, keys)) else tuple(map(checked_key, keys))
 
 
 def checked_priority(priority: Any) -> float:

@@ -26,6 +26,7 @@ from kvstore.stores.calls import (
     Items,
     check_call,
     detached,
+    each_with,
     is_many,
     listed,
     paired,
@@ -153,7 +154,9 @@ class StoreCore(ABC):
         pushed = paired(key, value, "value")
         if out is None:
             return pushed, pushed
-        return pushed, paired(pushed[0] if is_many(key) else key, out, "out")
+        if type(key) is list or is_many(key):
+            return pushed, each_with(pushed[0], out, "out")
+        return pushed, (pushed[0], [out])
 
     def _request(self, pushed: Items | None, pulled: Items | None, priority: float) -> None:
         self._check_open()

@@ -31,8 +31,18 @@ class PushCounts:
         return bool(self.pushes[: len(self._directory)].min() == self.step)
 
     def count(self, call: Call) -> None:
-        for numbers in call.pushed_numbers():
-            self.step = max(self.step, scan.count_up(self.pushes, numbers))
+        for group in call.pushes:
+            self.step = max(self.step, scan.count_up(self.pushes, group.keys.numbers))
+        for rows in call.row_pushes:
+            self.step = max(self.step, scan.count_up(self.pushes, np.array([rows.number])))
+
+    def uncount(self, call: Call) -> None:
+        """A push that has been refused is no step."""
+        for group in call.pushes:
+            self.pushes[group.keys.numbers] -= 1
+        for rows in call.row_pushes:
+            self.pushes[rows.number] -= 1
+        self.step = int(self.pushes.max())
 
 
 class Training(PushCounts):
@@ -60,12 +70,9 @@ class Training(PushCounts):
 
     def rate_for(self, call: Call) -> float:
         """Count a call's pushes, and return the learning rate for them."""
-        step = self.step
         self.count(call)
         try:
             return self.optimizer.advance_to(self.optimizer.begin_num_update + self.step)
-        except BaseException:  # the scheduler has refused the push, so it does not count
-            self.step = step
-            for numbers in call.pushed_numbers():
-                self.pushes[numbers] -= 1
+        except BaseException:  # from the scheduler
+            self.uncount(call)
             raise

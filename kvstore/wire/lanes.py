@@ -143,10 +143,12 @@ class SocketLane:
         outbox = self._outbox
         try:
             while outbox:
-                if self._is_tls or len(outbox) == 1:
-                    _consume(outbox, self._socket.send(outbox[0]))
-                else:
+                if len(outbox) > 1 and not self._is_tls:
                     _consume(outbox, self._socket.sendmsg(islice(outbox, _MAX_VECTORS)))
+                elif (count := self._socket.send(outbox[0])) == len(outbox[0]):
+                    outbox.popleft()
+                else:
+                    _consume(outbox, count)
         except _WOULD_BLOCK:
             pass
         except OSError as error:

@@ -63,6 +63,7 @@ class Job:
         self._first_steps: dict[int, int] = {}  # of ranks that entered late
         self._events: deque[Round[Task] | Task] = deque()
         self._is_working = False
+        self._may_stall = False  # some worker has filled its window
         self._handlers: dict[int, Callable[[Task], dict[str, object] | None]] = {
             pb.PING: lambda task: None,
             pb.WRITE: self._write,
@@ -87,6 +88,7 @@ class Job:
 
     def handle(self, task: Task) -> None:
         kind, session = task.kind, task.session
+        self._may_stall |= session.wants_stall_notice
         if self.is_halted:
             pass
         elif kind == pb.GOODBYE:
@@ -267,9 +269,9 @@ class Job:
             self.fail(messages.read_error(messages.error_message(error)))
         finally:
             self._is_working = False
-        if not self.rounds.is_idle:
-            if self.roster.closed:
-                self._check_closed()
+        if self.roster.closed:
+            self._check_closed()
+        if self._may_stall and not self.rounds.is_idle:
             self._notice_stall()
 
     def _may_apply(self, due: Round[Task]) -> bool:

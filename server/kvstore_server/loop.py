@@ -4,7 +4,7 @@ import contextlib
 import heapq
 import itertools
 import logging
-import selectors
+import select
 import signal
 import time
 from collections import deque
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 log = logging.getLogger("kvstore.server")
 
+_MOST_EVENTS = 32
+
 
 class Endpoint(Protocol):
     def receive(self) -> None: ...
@@ -28,9 +30,10 @@ class Endpoint(Protocol):
 class Loop:
     def __init__(self) -> None:
         self.unflushed: dict[Endpoint, None] = {}
-        self._selector = selectors.DefaultSelector()
+        self._poller = select.epoll()
+        self._endpoints: dict[int, Endpoint] = {}
         self._bell = Bell()
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._poller.register(self._bell, select.EPOLLIN)
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
@@ -50,14 +53,15 @@ class Loop:
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), function))
 
     def watch(self, lane: Lane, endpoint: Endpoint) -> None:
-        self._selector.register(lane, selectors.EVENT_READ, endpoint)
+        self._poller.register(lane, select.EPOLLIN)
+        self._endpoints[lane.fileno()] = endpoint
 
-    def watch_writes(self, lane: Lane, endpoint: Endpoint, wanted: bool) -> None:
-        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if wanted else 0)
-        self._selector.modify(lane, events, endpoint)
+    def watch_writes(self, lane: Lane, wanted: bool) -> None:
+        self._poller.modify(lane, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
 
     def forget(self, lane: Lane) -> None:
-        self._selector.unregister(lane)
+        self._poller.unregister(lane)
+        del self._endpoints[lane.fileno()]
 
     def stop(self) -> None:
         self._is_running = False
@@ -72,14 +76,15 @@ class Loop:
     def run(self) -> None:
         while self._is_running:
             timeout = max(0, self._timers[0][0] - time.monotonic()) if self._timers else None
-            for key, events in self._selector.select(timeout):
-                if key.data is None:
+            for descriptor, events in self._poller.poll(timeout, _MOST_EVENTS):
+                endpoint = self._endpoints.get(descriptor)
+                if endpoint is None:  # the bell, or a lane that has just been closed
                     self._run_calls()
                 else:
-                    if events & selectors.EVENT_WRITE:
-                        self.unflushed[key.data] = None
-                    if events & selectors.EVENT_READ:
-                        key.data.receive()
+                    if events & select.EPOLLOUT:
+                        self.unflushed[endpoint] = None
+                    if events != select.EPOLLOUT:
+                        endpoint.receive()
                 self._flush()
             if self._timers and self._timers[0][0] <= time.monotonic():
                 self._run_calls()  # a worker that came back while the loop was busy was in time

@@ -124,6 +124,8 @@ class Rounds(Generic[W]):
         """Cohorts that together are exactly `parts`."""
         if same := self._cohorts.get(parts):
             return [same]
+        if not self._cohorts:
+            return [self._open(_Cohort(parts))]
         cohorts = [self._within(cohort, parts) for cohort in self._touching(parts)]
         rest = parts.difference(*(cohort.parts for cohort in cohorts)) if cohorts else parts
         if rest:
@@ -150,10 +152,8 @@ class Rounds(Generic[W]):
         if cohort.is_applying:
             return
         queues = cohort.queues
-        for rank in [rank for rank, queue in queues.items() if not queue[0].is_push]:
-            while rank in queues and not queues[rank][0].is_push:
-                if self._is_behind(cohort, queues[rank][0]):
-                    break
+        for rank, queue in list(queues.items()):
+            while queue and not queue[0].is_push and not self._is_behind(cohort, queue[0]):
                 self._pop(cohort, rank, events)
         if not queues:
             self._close(cohort)
@@ -169,10 +169,10 @@ class Rounds(Generic[W]):
             events.append(Round(cohort.parts, pushes))
 
     def _next_pushes(self, cohort: _Cohort[W]) -> list[W]:
-        heads = [cohort.queues[rank][0] for rank in sorted(cohort.queues)]
-        if not self._has_latecomers:
-            return [head for head in heads if head.is_push]
-        return [head for head in heads if head.is_push and not self._is_behind(cohort, head)]
+        pushes = [queue[0] for _, queue in sorted(cohort.queues.items()) if queue[0].is_push]
+        if self._has_latecomers:
+            return [push for push in pushes if not self._is_behind(cohort, push)]
+        return pushes
 
     def _is_behind(self, cohort: _Cohort[W], waiter: W) -> bool:
         """Whether rounds from before the waiter's worker came are still to be applied."""

@@ -115,7 +115,7 @@ class Session:
             return
         if lane.is_backed_up != self._watches_writes:
             self._watches_writes = lane.is_backed_up
-            self._loop.watch_writes(lane, self, lane.is_backed_up)
+            self._loop.watch_writes(lane, lane.is_backed_up)
 
     def place(self, header: Any) -> Sequence[memoryview]:
         if header.acknowledged > self._acknowledged:
@@ -143,12 +143,14 @@ class Session:
 
     def answer(self, task: Task, payload: Sequence[memoryview] = (), **fields: Any) -> None:
         """Reply to a request. The payload must stay as it is for as long as the task lives."""
+        reply = pb.Reply(**fields)
+        reply.id = task.header.id
         if payload:
-            fields["payload_size"] = sum(map(len, payload))
+            reply.payload_size = sum(map(len, payload))
         if task.kind not in _CHANGES_NOTHING:
-            fields["changed"] = True
+            reply.changed = True
             self.changes += 1
-        self._send(pb.Reply(id=task.header.id, **fields), payload, task)
+        self._send(reply, payload, task)
 
     def refuse(self, task: Task, error: BaseException) -> None:
         self.answer(task, error=error_message(error))

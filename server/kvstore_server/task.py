@@ -42,6 +42,8 @@ class Task(Waiter):
     buffer: Buffer | None = None  # holds the payload, unless that is in shared memory
     reply_buffer: Buffer | None = None
     is_filled = False  # the target holds the reply already
+    is_coded = False
+    is_scattered = False  # `source` or `target` has an address for each part
     row_ids: Indices | None = None
     _converted: HostArray | None = None
 
@@ -52,7 +54,6 @@ class Task(Waiter):
         self.is_push = kind in PUSHES
         self.size: int = header.payload_size
         self._shared: SharedMemory | None = session.shared  # stays mapped while this waits
-        self._is_coded = False
         self.reply_size = 0
         if self.size > MAX_PAYLOAD_BYTES and not header.payload_offsets:
             raise LimitError(
@@ -72,17 +73,16 @@ class Task(Waiter):
         header = self.header
         if self.kind in _WITH_PARTS and header.HasField("row_count"):
             self._read_row_ids()
-        elif self._is_coded and header.encoding == pb.NONZERO:
+        elif self.is_coded and header.encoding == pb.NONZERO:
             encodings.read_nonzero(self._payload(), self.bundle.size)
 
     def decode(self, pool: Pool) -> None:
-        """Make `source` elements of `element`. Until then a waiting push stays small."""
-        if self._is_coded:
-            header = self.header
-            self.buffer = encodings.decode(
-                header.encoding, self._payload(), self.bundle.size, header.threshold, pool
-            )
-            self.source, self._is_coded = self.buffer.address, False
+        """Make a coded `source` elements of `element`. Until then a waiting push stays small."""
+        header = self.header
+        self.buffer = encodings.decode(
+            header.encoding, self._payload(), self.bundle.size, header.threshold, pool
+        )
+        self.source, self.is_coded = self.buffer.address, False
 
     def densify(self, table: Table) -> None:
         """Make a sparse push a dense one of all its parts."""
@@ -136,7 +136,7 @@ class Task(Waiter):
             stored = widened(stored)
         self.element = self._pushed_dtype() if self.is_push else stored
         if self.is_push and header.encoding in encodings.CODED:
-            self._is_coded = True
+            self.is_coded = True
             is_right = encodings.fits(header.encoding, bundle.size, self.size)
         else:
             is_right = self.size == (0 if kind == pb.PULL else bundle.size * self.element.itemsize)
@@ -145,7 +145,7 @@ class Task(Waiter):
                 f"{self.size} bytes are not {bundle.size} elements of {self.element}"
             )
         if header.payload_offsets:
-            may_scatter = self.is_push and not self._is_coded
+            may_scatter = self.is_push and not self.is_coded
             self.source = self._locate(header.payload_offsets, self.size, self.element, may_scatter)
         if kind not in DENSE_READS:
             return 0
@@ -210,6 +210,7 @@ class Task(Waiter):
             each = np.frombuffer(offsets, "<i8")
             last = shared.size - self.bundle.sizes * alignment
             if ((each >= 0) & (each <= last) & (each % alignment == 0)).all():
+                self.is_scattered = True
                 addresses: Indices = np.add(each, shared.address, dtype=np.int64)
                 return addresses
         raise ProtocolError("a payload lies outside the shared memory, or is not aligned")

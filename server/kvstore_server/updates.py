@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from kvstore.wire.limits import DIRECT_PART_BYTES
 from kvstore_server.rounds import Round
 from kvstore_server.shard import Bundle, Shard
 from kvstore_server.task import Task, rows_of
+
+_element: Callable[[Task], DType] = attrgetter("element")
 
 
 @dataclass(slots=True)
@@ -119,7 +122,7 @@ class Updates:
                 self._lend_target(task, task.reply_size)
             for view, piece in _beside(views, int(task.target or 0)):
                 piece[:] = view
-        elif self._sends_values(task):
+        elif task.target is None and self._sends_values(bundle):
             return bundle.views
         elif task.target is None and not self._values_hold_still:
             task.reply_buffer = self._copies.get(bundle)
@@ -147,10 +150,9 @@ class Updates:
             table.write(bundle.packed, Operands.row([address]))
         task.drop_payload()
 
-    def _sends_values(self, task: Task) -> bool:
-        bundle = task.bundle
-        is_large = bundle.nbytes >= DIRECT_PART_BYTES * len(bundle.parts)
-        return task.target is None and is_large and self._values_hold_still
+    def _sends_values(self, bundle: Bundle) -> bool:
+        """Whether a socket may read the table itself."""
+        return self._values_hold_still and bundle.nbytes >= DIRECT_PART_BYTES * len(bundle.parts)
 
     def _lend_target(self, task: Task, nbytes: int) -> Buffer:
         task.reply_buffer = buffer = self._pool.take(nbytes)
@@ -169,15 +171,15 @@ class Updates:
         return True
 
     def _lay_out(self, due: Round[Task], bundle: Bundle, divisor: int, rate: Any) -> _Update:
-        pushes = due.pushes
+        pushes, are_packed = due.pushes, True
         for push in pushes:
             if push.row_ids is not None:
                 push.densify(self._shard.table)
-            push.decode(self._pool)
+            elif push.is_coded:
+                push.decode(self._pool)
+            are_packed &= push.bundle is bundle and not push.is_scattered
         element = self._common_element(pushes, bundle)
-        if all(
-            [p.bundle is bundle and type(p.source) is int and _is_packed(p.target) for p in pushes]
-        ):
+        if are_packed:
             sources = Operands.row([push.source for push in pushes])  # type: ignore[misc]
             return _Update(due, bundle, bundle.packed, sources, element, divisor, rate)
         columns = [push.part_addresses(push.source, element.itemsize, bundle) for push in pushes]
@@ -186,9 +188,10 @@ class Updates:
 
     def _run(self, update: _Update, sums: Sums | None) -> None:
         bundle, readers = update.bundle, []
+        lends = self._values_hold_still and not self._sends_values(bundle)
         for push in update.round.pushes:
             if push.kind == pb.PUSH_PULL and push.bundle is bundle:
-                if push.target is None and self._values_hold_still and not self._sends_values(push):
+                if push.target is None and lends:
                     self._lend_target(push, bundle.nbytes)
                 if push.target is not None:
                     push.is_filled = True
@@ -212,8 +215,8 @@ class Updates:
 
     def _common_element(self, pushes: list[Task], bundle: Bundle) -> DType:
         """Widen the pushes that need it, if workers chose different encodings."""
-        element = pushes[0].element
-        if all([push.element is element for push in pushes]):
+        element, *others = set(map(_element, pushes))
+        if not others:
             return element
         element = widened(bundle.dtype)
         for push in pushes:
@@ -271,10 +274,6 @@ def _beside(views: list[memoryview], address: int) -> Iterator[tuple[memoryview,
     for view in views:
         yield view, memory_at(address, len(view))
         address += len(view)
-
-
-def _is_packed(place: Any) -> bool:
-    return place is None or type(place) is int
 
 
 def _consecutive(numbers: list[int]) -> list[list[int]]:

@@ -76,8 +76,8 @@ def test_only_a_higher_priority_overtakes_queued_parts(make_job, monkeypatch, la
     monkeypatch.setattr(Link, "send", watch)
     kv.pushpull("big", big)
     handles[0].wait()
-    assert len(sizes) == 65
-    assert sizes.index(small.nbytes) in (range(48) if priority > 0 else [64])
+    assert len(sizes) == 33
+    assert sizes.index(small.nbytes) in (range(24) if priority > 0 else [32])
     assert_same(big, np.arange(64 << 18, dtype="int32"))
 
 

@@ -49,7 +49,8 @@ class AllreduceStore(LockstepStore):
         try:
             self._push_call(call)
         except Disagreement:
-            self._uncount(call)
+            if self._training is not None:
+                self._training.uncount(call)
             raise
         except BaseException as error:
             self._fail(error, call)
@@ -200,10 +201,3 @@ class AllreduceStore(LockstepStore):
         self._peers.purpose = "a push of " + " and ".join(purposes[:3])
         update = Terms.of_update(self._updater is not None, self._compression)
         return [*terms, update, self._optimizer_terms]
-
-    def _uncount(self, call: Call) -> None:
-        """A push that did not happen is no step of the learning-rate schedule."""
-        if (training := self._training) is not None:
-            for numbers in call.pushed_numbers():
-                training.pushes[numbers] -= 1
-            training.step = int(training.pushes.max())

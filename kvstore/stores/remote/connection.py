@@ -72,6 +72,7 @@ class Connection:
         self._bell = Bell()
         self._poller = select.poll()
         self._polled: list[object] = []
+        self._polled_at = 0.0
         self._by_descriptor: dict[int, Link] = {}
         self._shares: dict[tuple[Any, ...], dict[int, pb.Norms]] = {}
         self._interruption: BaseException | None = None
@@ -144,6 +145,11 @@ class Connection:
     def catch_up(self) -> None:
         """Take in what has arrived, without waiting."""
         self.wait(lambda: False, deadline=0)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether it has been a while since anything was taken in."""
+        return time.monotonic() - self._polled_at > _EAGER_SECONDS
 
     def release_replies(self) -> None:
         """Servers keep their replies until acknowledged, and the next request may be a while."""
@@ -278,7 +284,7 @@ class Connection:
                     self._by_descriptor[link.lane.fileno()] = link
         self._is_at_rest = True
         events = self._poller.poll(1000 * seconds)
-        self._is_at_rest = False
+        self._is_at_rest, self._polled_at = False, time.monotonic()
         for descriptor, event in events:
             polled = self._by_descriptor.get(descriptor)
             if polled is None:

@@ -19,9 +19,9 @@ from kvstore.wire.limits import REQUEST_COST, in_flight_limit
 
 log = logging.getLogger("kvstore")
 
-# A few parts in flight stay in cache. The window grows only while nothing comes back.
-FIRST_WINDOW = 4 << 20
-_SHARED_BUDGET = 8 << 20  # of dense parts; beyond it they go through the socket
+# A few frames in flight stay in cache. The window grows only while nothing comes back.
+FIRST_WINDOW = 6 << 20
+_SHARED_BUDGET = 16 << 20  # of dense parts; beyond it they go through the socket
 _SHARED_ROW_BYTES = 256 << 20
 _ATTACH_SECONDS = 5
 

@@ -20,6 +20,7 @@ from kvstore.stores.remote.framing import Framing
 from kvstore.stores.remote.keys import RemoteKeys
 from kvstore.stores.remote.lifeline import Endpoint
 from kvstore.stores.remote.link import Request
+from kvstore.stores.remote.small import SmallRequest, only_frame
 from kvstore.stores.remote.transfer import Transfer
 from kvstore.stores.training import PushCounts
 from kvstore.wire import kvstore_pb2 as pb
@@ -78,6 +79,7 @@ class Run:
         self._is_ordered = request.asynchronous or settings.min_workers is not None
         self._is_lockstep = settings.staleness == 0
         self._marks_checkpoints = self._welcome.recoverable  # every worker does, as any may leave
+        self._is_plain = not (self._is_ordered or self._marks_checkpoints)
         self._pushes = PushCounts(directory)
         self._fence = self._transactions = 0
         try:
@@ -96,6 +98,11 @@ class Run:
 
     def start(self, call: Call, compression: Compression | None) -> None:
         """Queue a call's frames. It appears in `finished` as the connection is waited on."""
+        if self._is_plain and compression is None and (frame := only_frame(call, self.keys.layout)):
+            self._pushes.count(call)
+            request = SmallRequest(call, frame, self.step, self.finished)
+            self.connection.links[frame.server].enqueue(self._urgency(call), (request,))
+            return
         pushes, pulls = call.pushes or call.row_pushes, call.pulls or call.row_pulls
         if not pushes:
             self._start_pulls(call)

@@ -15,6 +15,9 @@ from kvstore.kernels.sweep import Segments
 from kvstore.table import PART_BYTES, part_starts
 from kvstore.wire.limits import DIRECT_PART_BYTES
 
+# A frame's Python costs as much as copying 1 MiB, and a few of these still fit in the cache.
+FRAME_BYTES = 2 * PART_BYTES
+
 _MIN_SHARD_BYTES = 64 << 10
 _MIN_SHARD_ROWS = 64  # with fewer, cutting between rows would be too uneven
 _MAX_BUNDLE_PARTS = 65_536  # which bounds a header
@@ -118,7 +121,7 @@ class Layout:
                 for part, at in zip(parts, starts, strict=True):
                     yield Piece(server, part, row, at, min(starts.step, stop - at))
 
-    def bundles(self, keys: KeySet, max_bytes: int = PART_BYTES) -> list[list[Bundle]]:
+    def bundles(self, keys: KeySet, max_bytes: int = FRAME_BYTES) -> list[list[Bundle]]:
         """For each server, the frames that carry these keys."""
         plan: list[list[Bundle]] | None = keys.plans.get((self, max_bytes))
         if plan is None:

@@ -160,7 +160,8 @@ class RemoteStore(KVStore):
         connection, finished = self._job.connection, self._job.finished
         try:
             connection.wait(finished.__len__, wakeable=True)
-            if finished and not (finished[-1].pulls or finished[-1].row_pulls):
+            only_pushed = finished and not (finished[-1].pulls or finished[-1].row_pulls)
+            if only_pushed and connection.is_behind:
                 connection.catch_up()  # a worker that only pushes must hear of failures too
             connection.release_replies()
         except RolledBackError as error:
