@@ -17,6 +17,7 @@ from kvstore.arrays.keys import KeySet, KeySpec
 from kvstore.initializer import Initializer
 from kvstore.kernels import scan
 from kvstore.kernels.rows import SummedRows, row_spans
+from kvstore.kernels.slabs import zeros
 from kvstore.kernels.sweep import ASSIGN, NOTHING, Backend, Operands, Rules, Segments, Sweep
 from kvstore.kernels.trace import Rule
 from kvstore.optimizer import Optimizer
@@ -42,7 +43,7 @@ def state_names(spec: KeySpec, optimizer: Optimizer | None) -> tuple[str, ...]:
     return (MASTER,) * has_master + optimizer.state_names()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Entry:
     """The range of one key that a table holds."""
 
@@ -51,6 +52,7 @@ class Entry:
     stop: int
     parts: range
     value: Array
+    address: int  # of the value
     state: Array = None  # a row for each of `state_names`, made when first needed
     state_names: tuple[str, ...] = ()
 
@@ -89,10 +91,10 @@ class Table:
 
     def add(self, ranges: Sequence[tuple[KeySpec, int, int]]) -> list[Entry]:
         """Hold these flat ranges of keys, as zeros. If memory runs out, none is added."""
-        values = [self.backend.zeros((stop - start,), spec.dtype) for spec, start, stop in ranges]
-        for (spec, start, stop), value in zip(ranges, values, strict=True):
+        sizes = [(stop - start, spec.dtype) for spec, start, stop in ranges]
+        for (spec, start, stop), placed in zip(ranges, zeros(self.backend, sizes), strict=True):
             starts, first = part_starts(spec.dtype, start, stop), len(self.parts)
-            entry = Entry(spec, start, stop, range(first, first + len(starts)), value)
+            entry = Entry(spec, start, stop, range(first, first + len(starts)), *placed)
             self.parts += [Part(entry, at, min(starts.step, stop - at)) for at in starts]
             self.entries.append(entry)
         if len(self.parts) > len(self._counts):
@@ -224,7 +226,8 @@ class Table:
     ) -> Array:
         """A flat range of a sparse sum as a new array, of the key's widened dtype."""
         dense = self.backend.zeros((stop - start,), widened(spec.dtype))
-        self.write_rows(Entry(spec, start, stop, range(0), dense), rows, source_dtype)
+        entry = Entry(spec, start, stop, range(0), dense, address_of(dense))
+        self.write_rows(entry, rows, source_dtype)
         return dense
 
     def write_rows(self, entry: Entry, rows: SummedRows, source_dtype: DType | None = None) -> None:
@@ -389,7 +392,7 @@ def _row_segments(entry: Entry, ids: Indices, start: int, stop: int) -> Segments
 
 
 def _value_place(entry: Entry, start: Any) -> Any:
-    return address_of(entry.value) + (start - entry.start) * entry.value.dtype.itemsize
+    return entry.address + (start - entry.start) * entry.value.dtype.itemsize
 
 
 def _state_place(entry: Entry, start: Any) -> tuple[Any, int]:

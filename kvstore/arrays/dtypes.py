@@ -21,10 +21,13 @@ HALVES: tuple[DType, ...] = (FLOAT16, BFLOAT16)
 FLOATS: tuple[DType, ...] = (FLOAT32, FLOAT64, *HALVES)
 INTEGERS = tuple(np.dtype(name) for name in ("int8", "uint8", "int32", "int64"))
 BY_NAME: dict[str, DType] = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS)}
+NAMES = {dtype: name for name, dtype in BY_NAME.items()}  # `dtype.name` is slow
 
 
 def supported(dtype: DTypeLike, subject: str) -> DType:
     """The store's own object for `dtype`. `subject` says whose it is, for the error."""
+    if isinstance(dtype, np.dtype) and dtype in NAMES:
+        return BY_NAME[NAMES[dtype]]
     name = str(dtype).strip().lower().removeprefix("torch.")
     try:
         return BY_NAME[name if name in BY_NAME else str(np.dtype(dtype))]

@@ -3,8 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,6 +27,8 @@ MAX_KEYS = 1_000_000
 
 def checked_key(key: Any) -> Key:
     """`key` as a plain int or str."""
+    if type(key) is int and 0 <= key < 2**63:
+        return key
     if isinstance(key, str):
         try:
             size = len(key.encode())
@@ -53,7 +54,7 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     return dimensions
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class KeySpec:
     """What `init` fixes about a key."""
 
@@ -62,16 +63,14 @@ class KeySpec:
     dtype: DType
     optimize: bool = True  # False: a push assigns, whatever optimizer or updater is set
     device: int = HOST  # where the first value was, and so where new arrays are made
+    size: int = field(init=False)
+    nbytes: int = field(init=False)
 
-    @cached_property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def __post_init__(self) -> None:
+        self.size = math.prod(self.shape)
+        self.nbytes = self.size * self.dtype.itemsize
 
-    @cached_property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    @cached_property
+    @property
     def row_size(self) -> int:
         return math.prod(self.shape[1:])
 
@@ -125,12 +124,11 @@ class Directory:
         """Refuse keys that repeat, exist already or are not of the store's kind."""
         if len(self) + len(keys) > MAX_KEYS:
             raise LimitError(f"{len(self) + len(keys)} keys; the limit is {MAX_KEYS}")
-        seen = set()
+        seen, kind = set(), type(next(iter(self._numbers or keys), None))
         for key in keys:
-            if key in self or key in seen:
+            if key in self._numbers or key in seen:
                 raise DuplicateKeyError(f"key {key!r} is already initialised")
             seen.add(key)
-            kind = type(self._specs[0].key if self._specs else keys[0])
             if type(key) is not kind:
                 raise ArgumentTypeError(
                     f"key {key!r}: this store's keys are of type {kind.__name__}; "
@@ -158,7 +156,7 @@ class Directory:
         """The set of these distinct keys."""
         found = self._sets.get(keys)
         if found is None:
-            if unknown := [key for key in keys if key not in self]:
+            if unknown := [key for key in keys if key not in self._numbers]:
                 self._discover(unknown)
             for key in unknown:
                 if key not in self:

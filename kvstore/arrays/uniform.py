@@ -1,7 +1,7 @@
 """The fast way to a group's addresses. It only accepts or declines; `any_groups` names faults."""
 
 import sys
-from itertools import chain
+from itertools import chain, zip_longest
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -48,10 +48,8 @@ def addresses_if_uniform(keys: KeySet, values: list[Any], as_outs: bool) -> Foun
 
 
 def _numpy_expectations(keys: KeySet) -> Indices:
-    expected = np.zeros((len(keys), 2 + max(len(spec.shape) for spec in keys.specs)), np.int64)
-    for row, spec in zip(expected, keys.specs, strict=True):
-        row[: 2 + len(spec.shape)] = id(spec.dtype), len(spec.shape), *spec.shape
-    return expected
+    rows = [(id(spec.dtype), len(spec.shape), *spec.shape) for spec in keys.specs]
+    return np.array(list(zip_longest(*rows, fillvalue=0)), np.int64).T.copy()
 
 
 def _tensors(keys: KeySet, tensors: list[Any], width: int) -> Found | None:

@@ -1,5 +1,6 @@
 """The host's backend: runs sweeps with numba, on several threads when they are large."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -39,7 +40,7 @@ os.register_at_fork(after_in_child=_pool.cache_clear)
 
 def zeros(shape: tuple[int, ...], dtype: DType) -> HostArray:
     """A new array that starts on a cache line. Untouched pages cost no memory."""
-    nbytes = int(np.prod(shape)) * dtype.itemsize
+    nbytes = math.prod(shape) * dtype.itemsize
     memory = np.zeros(nbytes + LINE_BYTES, np.uint8)
     start = -address_of(memory) % LINE_BYTES
     return memory[start : start + nbytes].view(dtype).reshape(shape)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstore.arrays import cuda
-from kvstore.arrays.dtypes import BY_NAME, DType, HostArray, Indices, widened
+from kvstore.arrays.dtypes import NAMES, DType, HostArray, Indices, widened
 from kvstore.arrays.intake import Array, address_of
 from kvstore.errors import DeviceError
 from kvstore.kernels import cuda_source
@@ -21,7 +21,6 @@ _WORD = 8
 _FEWEST_WORDS = 1 << 15
 _MOST_WORDS_IN_FLIGHT = 1 << 22
 _NO_WORDS = np.empty(0, np.int64)
-_NAMES = {dtype: name for name, dtype in BY_NAME.items()}  # `dtype.name` is slow
 
 
 class Encoded(NamedTuple):
@@ -58,9 +57,9 @@ def encode(sweep: Sweep) -> Encoded:
         width += width % 2  # whole words
         rows = [rule.scalars + (0.0,) * (width - len(rule.scalars)) for rule in rules.rules]
         scalars = np.array(rows, widened(dtype)).ravel().view(np.int64)
-    source_name = _NAMES[dtype if source_dtype is None else source_dtype]
+    source_name = NAMES[dtype if source_dtype is None else source_dtype]
     return Encoded(
-        Variant(_NAMES[dtype], source_name, tuple(positions), bool(rules and rules.master)),
+        Variant(NAMES[dtype], source_name, tuple(positions), bool(rules and rules.master)),
         (table.ravel(), tile_ends, *sources, *outs, choice, programs, scalars),
         (len(tile_ends), width, base, divisor),
         int(tile_ends[-1]) if len(tile_ends) else 0,

@@ -77,7 +77,7 @@ class KVStore(StoreCore):
         with self._alone("broadcast"):
             first = FirstValues(self._directory, paired(key, value, "value"), optimize=True)
             pulled = paired(first.keys if is_many(key) else key, out, "out")
-            check_call(first.directory, None, pulled, priority)
+            check_call(first.directory(), None, pulled, priority)
             if first.specs:
                 self._create(first)
         self._request(None, pulled, priority)

@@ -3,6 +3,8 @@
 from collections.abc import Container, Sequence
 from typing import Any
 
+import numpy as np
+
 from kvstore.arrays import intake
 from kvstore.arrays.dtypes import supported
 from kvstore.arrays.group import per_device
@@ -23,6 +25,7 @@ class FirstValues:
         self.specs: list[KeySpec] = []
         self.rules: list[Initializer | None] = []
         self._written: dict[Key, Any] = {}
+        sparse_specs = []
         for key, given in zip(self.keys, items[1], strict=True):
             subject = f"key {key!r}"
             if len(per_device(given)) != 1:
@@ -34,15 +37,22 @@ class FirstValues:
                 self.specs.append(KeySpec(key, value.shape, value.dtype, bool(optimize)))
                 self.rules.append(value)
                 continue
-            sparse = as_row_sparse(value)
+            sparse = None if type(value) is np.ndarray else as_row_sparse(value)
             data = intake.view(sparse.data if sparse else value, subject)
             shape, dtype = (sparse or data).shape, supported(data.dtype, subject)
             self.specs.append(KeySpec(key, shape, dtype, bool(optimize), intake.device_of(data)))
             self.rules.append(None)
             self._written[key] = sparse or data
-        self.directory = Directory()  # of just these keys
-        self.directory.add(self.specs)
-        self.call(self.directory)
+            if sparse:
+                sparse_specs.append(self.specs[-1])
+        if sparse_specs:  # their rows are still unchecked
+            self.call(self.directory(), self._written.keys() - {s.key for s in sparse_specs})
+
+    def directory(self) -> Directory:
+        """One of just these keys."""
+        directory = Directory()
+        directory.add(self.specs)
+        return directory
 
     def call(self, directory: Directory, skip: Container[Key] = ()) -> Call:
         """The values as the pushes of a call, once `directory` has the keys."""

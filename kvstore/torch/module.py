@@ -46,7 +46,7 @@ class DataParallel(torch.nn.Module):  # type: ignore[misc]
         kv: KVStore,
         optimizer: Optimizer | str | None = None,
         *,
-        bucket_mb: float = 8,
+        bucket_mb: float = 25,
         sync_buffers: bool = True,
         prefix: str = "",
     ) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from kvstore import errors
-from kvstore.arrays.dtypes import BY_NAME
+from kvstore.arrays.dtypes import BY_NAME, NAMES
 from kvstore.arrays.keys import Key, KeySpec, checked_key
 from kvstore.initializer import Initializer
 from kvstore.optimizer.base import Description
@@ -62,7 +62,7 @@ def key_message(
         fields["initializer"] = pb.Initializer(
             distribution=rule.distribution, offset=rule.offset, scale=rule.scale, seed=rule.seed
         )
-    dtype, assign = spec.dtype.name.upper(), not spec.optimize
+    dtype, assign = NAMES[spec.dtype].upper(), not spec.optimize
     return key_name(spec.key, shape=spec.shape, dtype=dtype, assign=assign, bounds=bounds, **fields)
 
 
