@@ -7,8 +7,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from benchmarks.task import Task
 from benchmarks.team import ROOT, Lineup, Team, python_for
 
@@ -28,6 +26,11 @@ class Measurement:
     server_growth: float  # resident bytes gained over the timed steps
 
 
+def _cpu_clock(pid: int) -> int:
+    """Linux's clock of a process's CPU time. /proc would round that to 10 ms."""
+    return ~pid << 3 | 2
+
+
 @dataclass(frozen=True)
 class _Usage:
     cpu: float = 0.0
@@ -41,7 +44,7 @@ class _Usage:
             return int(re.findall(rf"{name}:\s*(\d+) kB", status)[0]) * 1024
 
         return cls(
-            cpu=sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids),
+            cpu=sum(time.clock_gettime(_cpu_clock(pid)) for pid in pids),
             resident=sum(memory(pid, "VmRSS") for pid in pids),
             peak=sum(memory(pid, "VmHWM") for pid in pids),
         )

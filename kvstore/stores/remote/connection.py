@@ -22,8 +22,8 @@ from kvstore.wire.limits import REQUEST_COST
 
 log = logging.getLogger("kvstore")
 
-# How much silence makes a full window grow. On shared memory a round trip has nothing to gain by
-# it, unless workers are waiting for each other, which the server usually points out.
+# How much silence makes a full window grow. A call that waits for other workers anyway has nothing
+# to gain by it, unless they are waiting for it in turn, which the server usually points out.
 _EAGER_SECONDS = 0.002
 _PATIENT_SECONDS = 1.0
 _RETRY_SECONDS = 0.02
@@ -266,7 +266,7 @@ class Connection:
 
     @staticmethod
     def _patience(link: Link) -> float:
-        is_patient = link.shared is not None and link.held_back and link.held_back.awaits_others
+        is_patient = link.held_back and link.held_back.awaits_others
         return _PATIENT_SECONDS if is_patient else _EAGER_SECONDS
 
     def _poll(self, seconds: float) -> bool:

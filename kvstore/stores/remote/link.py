@@ -2,6 +2,7 @@
 
 import heapq
 import logging
+import math
 import select
 import time
 from collections import deque
@@ -19,8 +20,10 @@ from kvstore.wire.limits import REQUEST_COST, in_flight_limit
 
 log = logging.getLogger("kvstore")
 
-# A few frames in flight stay in cache. The window grows only while nothing comes back.
+# A few frames in flight stay in cache, and keep workers level so that replies overlap pushes.
 FIRST_WINDOW = 6 << 20
+# A reply within so many bare round trips met no queue, so only the window was holding the link up.
+_UNQUEUED = 3
 _SHARED_BUDGET = 16 << 20  # of dense parts; beyond it they go through the socket
 _SHARED_ROW_BYTES = 256 << 20
 _ATTACH_SECONDS = 5
@@ -34,6 +37,7 @@ class Request:
     awaits_others = False  # whether holding it back in the window delays nobody
     payload: Sequence[memoryview] = ()  # may be read again, if a lane is cut
     number = 0  # its place in the stream
+    sent_at = 0.0
 
     def __init__(self, header: Any) -> None:
         self.header = header
@@ -83,6 +87,7 @@ class Link:
         self._queue: list[tuple[tuple[float, ...], deque[Request]]] = []
         self._unflushed: list[Request] = []
         self._in_flight = 0
+        self._round_trip = math.inf  # the shortest yet
         self._next_id = 1
         self._sent = self._received = self._changes = 0
         self._instance = lifeline.welcome.server_instance
@@ -129,6 +134,7 @@ class Link:
         self._in_flight += request.cost
         self.unacknowledged_bytes = 0
         request.number, self._sent = self._sent, self._sent + 1
+        request.sent_at = time.monotonic()
         self._unflushed.append(request)
         if self.lane is not None:
             self.lane.send(header.SerializeToString(), request.payload)
@@ -199,6 +205,11 @@ class Link:
             self.unacknowledged_bytes += reply.payload_size
             request = self.unanswered.pop(reply.id)
             self._in_flight -= request.cost
+            took = time.monotonic() - request.sent_at
+            if took < self._round_trip:
+                self._round_trip = took
+            if self.held_back and took < _UNQUEUED * self._round_trip:
+                self.window = min(self.window + request.cost, self._limit)
             request.on_reply(reply)
         elif reply.attached:
             self._attached = reply
