@@ -9,7 +9,7 @@ demo: $(VENV)/.examples
 	$(BIN)/kvstore launch -n 2 -s 1 -- $(BIN)/python examples/digits.py --store dist_sync
 
 test: $(VENV)/.test .venv-proto/.installed
-	$(BIN)/python -m pytest -n 2 -q
+	$(BIN)/python -m pytest -n 3 -q
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
