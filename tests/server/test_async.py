@@ -110,7 +110,21 @@ def test_a_call_too_large_to_be_one_version_is_refused_and_publishes_nothing(mak
     rows = kvstore.RowSparse(np.arange(size), np.ones(size, "int8"), (size,))
     with pytest.raises(kvstore.LimitError, match="one call"):
         kv.push("t", rows)
-    assert not kv.pull("t").any() and kv.version == 0
+    assert not kv.pull("t").any() and kv.version == 0 and kv.step == 0
+
+
+def test_a_call_too_large_to_be_one_version_leaves_the_schedule_and_residuals_alone(make_job):
+    (kv,), shape = make_job(1, kind="dist_async"), (1000, 1000)
+    kv.init(["w", "t"], [np.zeros(2, "f4"), kvstore.initializer.constant(shape)])
+    schedule = kvstore.lr_scheduler.FactorScheduler(step=1, factor=0.5, base_lr=1.0)
+    kv.set_optimizer(kvstore.optimizer.create("sgd", learning_rate=1.0, lr_scheduler=schedule))
+    kv.set_gradient_compression({"type": "2bit", "threshold": 1.0})
+    outs = [np.empty(shape, "f4")] * 20
+    with pytest.raises(kvstore.LimitError, match="one call"), kv.group():
+        kv.push("w", np.array([0.75, 0], "f4"))
+        kv.row_sparse_pull("t", outs, row_ids=np.arange(1000))
+    kv.push("w", np.array([0.75, 1], "f4"))
+    assert kv.step == 1 and kv.pull("w").tolist() == [0, -1]
 
 
 @pytest.mark.parametrize("lane", ["shm", "tcp", "grpc"])

@@ -160,10 +160,15 @@ class RemoteKeys:
                     yield oldest()
             if pending:
                 yield oldest()
-        finally:  # a server may still be using a chunk that is about to be freed
+        except GeneratorExit:
+            # The collector may do this on any thread, so the store must not be driven. Only an
+            # export is dropped, and each of its requests keeps its chunk until it is answered.
+            raise
+        except BaseException:  # a server may still be using a chunk that is about to be freed
             while pending and self._connection.error is None:
                 with suppress(KVStoreError):
                     oldest()
+            raise
 
     def _chunks(self, keys: KeySet, name: str, kind: int) -> Iterator[tuple[HostArray, _Questions]]:
         """Consecutive pieces of keys of one dtype, in two buffers by turns, with their requests."""

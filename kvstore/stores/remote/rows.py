@@ -6,7 +6,6 @@ from kvstore.arrays.dtypes import HALVES, Indices, widened
 from kvstore.arrays.intake import address_of, memory_at
 from kvstore.arrays.keys import KeySpec
 from kvstore.arrays.sparse import Rows
-from kvstore.errors import LimitError
 from kvstore.kernels import cpu
 from kvstore.kernels.rows import SummedRows, row_spans
 from kvstore.kernels.sweep import Segments, Sweep
@@ -15,18 +14,7 @@ from kvstore.stores.remote.sharding import Shard, packed_parts
 from kvstore.stores.remote.transfer import DataRequest, Transfer
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire.buffers import Buffer
-from kvstore.wire.limits import MAX_PAYLOAD_BYTES, REQUEST_COST
-
-
-def check_row_count(spec: KeySpec, count: int, shards: list[Shard]) -> None:
-    """Refuse a sparse call that might not fit in a frame."""
-    per_row = 8 + spec.row_size * widened(spec.dtype).itemsize
-    most = max(((shard.stop - shard.start) // spec.row_size + 2 for shard in shards), default=0)
-    if min(count, most) * per_row > MAX_PAYLOAD_BYTES:
-        raise LimitError(
-            f"key {spec.key!r}: {count:,} rows are too many for one call; the limit is "
-            f"{MAX_PAYLOAD_BYTES:,} bytes for each server"
-        )
+from kvstore.wire.limits import REQUEST_COST
 
 
 class _RowRequest(DataRequest):

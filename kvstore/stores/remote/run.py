@@ -15,6 +15,7 @@ from kvstore.compression import Compression, Sender
 from kvstore.errors import CheckpointError
 from kvstore.settings import Settings
 from kvstore.stores.calls import Call
+from kvstore.stores.remote import sizes
 from kvstore.stores.remote.connection import Connection, Question
 from kvstore.stores.remote.framing import Framing
 from kvstore.stores.remote.keys import RemoteKeys
@@ -96,6 +97,11 @@ class Run:
     def step(self) -> int:
         return self.first_step + self._pushes.step
 
+    def check_size(self, call: Call) -> None:
+        sizes.check_frames(call, self.keys.layout)
+        if self._is_ordered:
+            sizes.check_transaction(call, self.keys.layout, self.connection.links)
+
     def start(self, call: Call, compression: Compression | None) -> None:
         """Queue a call's frames. It appears in `finished` as the connection is waited on."""
         if self._is_plain and compression is None and (frame := only_frame(call, self.keys.layout)):
@@ -151,6 +157,13 @@ class Run:
         self._launch(transfer, writes=False, step=0)
         connection.wait(lambda: done)
         connection.answers(questions)
+
+    def settle(self) -> None:
+        """After a barrier: wait until every server has applied the pushes from before it.
+
+        A barrier is server 0's alone, and what is on its way to the others can be overtaken.
+        """
+        self.ask_in_step(pb.FLUSH)
 
     def _begin(self) -> Any:
         """Restore the latest checkpoint that all servers hold, if they keep any, and enter."""

@@ -33,7 +33,6 @@ from kvstore.stores.first_values import FirstValues
 from kvstore.stores.remote import watchdog
 from kvstore.stores.remote.connection import Connection, Question
 from kvstore.stores.remote.lifeline import Endpoint
-from kvstore.stores.remote.rows import check_row_count
 from kvstore.stores.remote.run import Run, join_request
 from kvstore.wire import kvstore_pb2 as pb
 from kvstore.wire import messages
@@ -144,10 +143,8 @@ class RemoteStore(KVStore):
     def _check(self, call: Call) -> None:
         if self._rollback is not None:
             self._settle_rollback()
-        for groups, total in ((call.row_pushes, sum), (call.row_pulls, max)):
-            for rows in groups:
-                count = total([0, *(len(piece.ids) for piece in rows.pieces)])
-                check_row_count(rows.spec, count, self._job.keys.layout.shards[rows.spec.key])
+        if call.row_pushes or call.row_pulls:
+            self._job.check_size(call)
 
     def _start(self, call: Call) -> bool:
         if self._rollback is not None:  # the call was made for a step that has been undone
@@ -197,16 +194,18 @@ class RemoteStore(KVStore):
 
     def _export(self, keys: KeySet, name: str) -> Iterator[HostArray]:
         with self._recovering():
+            self._job.settle()
             yield from self._job.keys.export(keys, name)
 
     def _restore(self, keys: KeySet, name: str, read_into: Callable[[HostArray], None]) -> None:
         with self._recovering():
+            self._job.settle()
             self._job.keys.restore(keys, name, read_into)
         self._job.is_unsaved = True
 
     def _update_counts(self, keys: KeySet) -> list[int]:
         with self._recovering():
-            self._connection.ask_each(self._connection.links, pb.FLUSH)
+            self._job.settle()
             return self._job.keys.update_counts(keys.keys)
 
     def _set_update_counts(self, keys: KeySet, counts: Sequence[int]) -> None:

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kvstore.errors import LimitError
 from kvstore.stores.calls import Call
 from kvstore.stores.remote.connection import Connection
-from kvstore.stores.remote.link import FIRST_WINDOW, Link, Request
+from kvstore.stores.remote.link import Link, Request
 from kvstore.wire import kvstore_pb2 as pb
 
 
@@ -34,7 +33,6 @@ class Transfer:
     def start(self, urgency: tuple[float, ...], commit: dict[str, Any] | None = None) -> None:
         links = self._connection.links
         if commit is not None:
-            self._check_size()
             header = pb.Request(kind=pb.COMMIT, transaction=self.transaction, **commit)
             header.relayed = self._connection.log_position
             self._commit = _Step(self, header, self._committed)
@@ -59,13 +57,6 @@ class Transfer:
             for step in self.afterwards:
                 step()
             self._on_finish(self)
-
-    def _check_size(self) -> None:
-        """A transaction that cannot all be in flight at once could never be committed."""
-        for link, requests in zip(self._connection.links, self.requests, strict=True):
-            total = sum(request.cost for request in requests)
-            if total > link.limit - 2 * FIRST_WINDOW:
-                raise LimitError(f"one call moves {total:,} bytes; the limit is {link.limit:,}")
 
     def _confirmed(self, reply: Any) -> None:
         self._unconfirmed -= 1
