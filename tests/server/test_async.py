@@ -14,7 +14,7 @@ from kvstore.stores.remote.link import Link
 from kvstore.wire import kvstore_pb2 as pb
 from support.processes import Worker, wait_until
 from support.servers import RawWorker, job_on, status
-from support.stores import assert_same
+from support.stores import assert_same, whole
 from support.workers import run_workers
 
 KEYS, SIZES = ["cut", "here", "there"], [600_000, 5, 7]
@@ -125,6 +125,28 @@ def test_a_call_too_large_to_be_one_version_leaves_the_schedule_and_residuals_al
         kv.row_sparse_pull("t", outs, row_ids=np.arange(1000))
     kv.push("w", np.array([0.75, 1], "f4"))
     assert kv.step == 1 and kv.pull("w").tolist() == [0, -1]
+
+
+def test_two_calls_that_fit_only_one_at_a_time_do_not_block_each_other(make_job, monkeypatch):
+    (kv,), shape = make_job(1, kind="dist_async", timeout=20), (1000, 1000)
+    tables = {"first": whole(0, shape), "urgent": whole(1, shape)}
+    kv.init(list(tables), list(tables.values()))
+    widen, urgent = Link.widen, []
+
+    def pull(key, priority):
+        kv.row_sparse_pull(key, [out := np.empty(shape, "f4")] * 19, priority, np.arange(1000))
+        assert_same(out, tables[key])
+
+    def overtake(link):
+        if not urgent and len(link.unanswered) > 4:
+            urgent.append(pool.submit(pull, "urgent", 1))
+            wait_until(lambda: kv._dispatcher._inbox)
+        widen(link)
+
+    monkeypatch.setattr(Link, "widen", overtake)
+    with ThreadPoolExecutor() as pool:
+        pull("first", 0)
+        urgent[0].result()
 
 
 @pytest.mark.parametrize("lane", ["shm", "tcp", "grpc"])

@@ -80,7 +80,8 @@ class Run:
         self._is_ordered = request.asynchronous or settings.min_workers is not None
         self._is_lockstep = settings.staleness == 0
         self._marks_checkpoints = self._welcome.recoverable  # every worker does, as any may leave
-        self._is_plain = not (self._is_ordered or self._marks_checkpoints)
+        keeps_copies = any(link.keeps_copies for link in connection.links)
+        self._is_plain = not (self._is_ordered or keeps_copies)
         self._pushes = PushCounts(directory)
         self._fence = self._transactions = 0
         try:
@@ -192,10 +193,15 @@ class Run:
         return transfer
 
     def _launch(self, transfer: Transfer, writes: bool, step: int | None = None) -> None:
-        commit = None
-        if self._is_ordered:
-            commit = {"writes": writes, "step": self.step if step is None else step}
+        if not self._is_ordered:
+            transfer.start(self._urgency(transfer.call))
+            return
+        # Two such transactions, each half sent, could use up the room that either needs to finish.
+        keeps_its_place = sizes.may_outgrow_its_keys(transfer.call, self.keys.layout)
+        self._fence += keeps_its_place
+        commit = {"writes": writes, "step": self.step if step is None else step}
         transfer.start(self._urgency(transfer.call), commit)
+        self._fence += keeps_its_place
 
     def _urgency(self, call: Call) -> tuple[float, ...]:
         return self._fence, -call.priority, next(self.connection.order)

@@ -1,4 +1,4 @@
-"""Refuses a sparse call that is too large, before it counts as a step. Dense calls always fit."""
+"""Whether a sparse call fits, found before it counts as a step. Dense calls always do."""
 
 from collections.abc import Iterator, Sequence
 
@@ -39,6 +39,17 @@ def check_transaction(call: Call, layout: Layout, links: Sequence[Link]) -> None
             )
 
 
+def may_outgrow_its_keys(call: Call, layout: Layout) -> bool:
+    """Whether it may need more room in flight than its own keys add to a link's limit."""
+    for rows in (*call.row_pushes, *call.row_pulls):
+        spec = rows.spec
+        nbytes = sum(len(piece.ids) for piece in rows.pieces) * _row_bytes(spec)
+        for shard in layout.shards[spec.key]:
+            if nbytes > (shard.stop - shard.start) * spec.dtype.itemsize:
+                return True
+    return False
+
+
 def _frames(call: Call, layout: Layout) -> Iterator[tuple[int, int]]:
     """The server of each frame, and the most bytes that it or its reply can have."""
     for groups, growth in ((call.pushes, 2), (call.pulls, 1)):  # a sum of halves travels widened
@@ -61,4 +72,8 @@ def _frames(call: Call, layout: Layout) -> Iterator[tuple[int, int]]:
 
 def _most_bytes(spec: KeySpec, count: int, shard: Shard) -> int:
     held = (shard.stop - shard.start) // spec.row_size + 2  # the first and the last may be cut
-    return min(count, held) * (_ID_BYTES + spec.row_size * widened(spec.dtype).itemsize)
+    return min(count, held) * _row_bytes(spec)
+
+
+def _row_bytes(spec: KeySpec) -> int:
+    return _ID_BYTES + spec.row_size * widened(spec.dtype).itemsize
