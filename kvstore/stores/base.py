@@ -141,6 +141,7 @@ class KVStore(StoreCore):
             calls = block.calls()
             for call in calls:
                 self._check_pushes(call)
+                self._check(call)
             for call in calls:
                 self._run(call)
         except BaseException as error:
