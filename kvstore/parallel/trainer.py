@@ -149,13 +149,14 @@ class Trainer:
 
     def load(self, path: str | os.PathLike[str], source: DataSource) -> Any:
         """Go on from what `save` wrote, with any number of devices. Returns its metadata."""
-        saved = self._kv.load(path)
+
+        def check(saved: Any) -> None:
+            if not isinstance(saved, dict) or saved.keys() != {"data", "metadata"}:
+                raise CheckpointError("it has no data position, so it is not from Trainer.save")
+            source.check_state(saved["data"])
+
+        saved = self._kv.load(path, check=check)
         self.pull()
-        if not isinstance(saved, dict) or saved.keys() != {"data", "metadata"}:
-            raise CheckpointError(
-                f"the weights in {os.fspath(path)!r} are loaded, but it has no data position: "
-                "it is not from Trainer.save"
-            )
         source.load_state_dict(saved["data"])
         return saved["metadata"]
 

@@ -1,7 +1,7 @@
 """The interface of every store."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -190,10 +190,15 @@ class KVStore(StoreCore):
         with self._alone("save"):
             checkpoints.save(self, path, metadata)
 
-    def load(self, path: str | os.PathLike[str]) -> Any:
-        """Restore a checkpoint, or the values in a `.safetensors` file, and return its metadata."""
+    def load(
+        self, path: str | os.PathLike[str], *, check: Callable[[Any], object] | None = None
+    ) -> Any:
+        """Restore a checkpoint, or the values in a `.safetensors` file, and return its metadata.
+
+        `check(metadata)` runs before anything changes, and may raise to refuse the checkpoint.
+        """
         with self._alone("load"):
-            return checkpoints.load(self, path)
+            return checkpoints.load(self, path, check)
 
     def save_optimizer_states(
         self, fname: str | os.PathLike[str], dump_optimizer: bool = False

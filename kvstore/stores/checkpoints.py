@@ -5,7 +5,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -90,9 +90,9 @@ def save_optimizer_states(store: "KVStore", path: AnyPath, dump_optimizer: bool)
     team.lead(write)
 
 
-def load(store: "KVStore", path: AnyPath) -> Any:
+def load(store: "KVStore", path: AnyPath, check: Callable[[Any], object] | None) -> Any:
     with ExitStack() as files:
-        return _Load(store, files, with_values=True).run(path)
+        return _Load(store, files, with_values=True).run(path, check)
 
 
 def load_optimizer_states(store: "KVStore", path: AnyPath) -> None:
@@ -184,10 +184,10 @@ class _Load:
         self._weights: TensorFile | None = None  # these two on the leader only
         self._state: TensorFile | None = None
 
-    def run(self, path: AnyPath) -> Any:
+    def run(self, path: AnyPath, check: Callable[[Any], object] | None = None) -> Any:
         team = self._team
         source, data = team.lead(lambda: self._open(_checked_path(path)))
-        team.each(lambda: self._check(source, data))
+        team.each(lambda: self._check(source, data, check))
         team.each(self._create_keys)
         team.lead(self._restore_values)
         team.each(self._restore_optimizer)  # after the values, of which some state is a copy
@@ -223,9 +223,11 @@ class _Load:
         ]
         return str(path), Contents(keys).plain()
 
-    def _check(self, source: str, data: Any) -> None:
+    def _check(self, source: str, data: Any, check: Callable[[Any], object] | None) -> None:
         with _blaming(source):
             self._contents = Contents.read(data)
+            if check is not None:
+                check(self._contents.metadata)
             self._check_keys()
             self._check_optimizer()
             self._check_compression()

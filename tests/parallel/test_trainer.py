@@ -334,3 +334,16 @@ def test_bad_arguments_are_named(kv, make_job, fake_gpus):
         with pytest.raises(kind, match=text):
             Trainer(store, loss_and_gradients, params, optimizer, devices)
     trainer_on(kv)  # none of them has changed the store
+
+
+def test_a_checkpoint_of_other_data_is_refused_before_anything_changes(kv, tmp_path):
+    trainer, data = trainer_on(kv, ["cpu"]), source()
+    trainer.save(tmp_path / "other", DataSource((X, Y), BATCH + 1))
+    kv.save(tmp_path / "bare")
+    trainer.fit(data)
+    before = as_bytes(trainer.params), data.position
+    for name, cause in [("other", "batch_size"), ("bare", "not from Trainer.save")]:
+        with pytest.raises(kvstore.CheckpointError, match=cause):
+            trainer.load(tmp_path / name, data)
+    trainer.pull()
+    assert (as_bytes(trainer.params), data.position) == before
