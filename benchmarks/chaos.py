@@ -86,7 +86,7 @@ class Worker:
 
     def __init__(self, rank: int, scenario: Scenario, settings: dict[str, str], log: IO[bytes]):
         self.rank = rank
-        self.steps = self.cuts = 0
+        self.steps = 0
         self.events: Counter[str] = Counter()
         self.counts = [0] * len(LANES)
         self.problem: str | None = None
@@ -97,6 +97,7 @@ class Worker:
         self.start()
 
     def start(self) -> None:
+        self.cuts = 0  # each process counts its own
         self.process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.chaos_worker", self._scenario.kind],
             cwd=Path(__file__).parents[1],
@@ -123,7 +124,8 @@ class Worker:
                 report = json.loads(line)
                 if not self._is_possible(report):
                     self.problem = self.problem or f"after {self.counts}: {report}"
-                self.counts, self.cuts = report.get("counts", self.counts), report.get("cuts", 0)
+                self.counts = report.get("counts", self.counts)
+                self.cuts = report.get("cuts", self.cuts)
                 self.steps += report["event"] == "stepped"
                 self.events[report["event"]] += 1
 

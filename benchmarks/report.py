@@ -143,7 +143,7 @@ def _best(row: Row, contender: str) -> float | None:
 
 
 def _headline_table(headlines: Mapping[str, list[Row]]) -> str:
-    contenders, cells = ("kvstore", *_PEERS), []
+    contenders, cells = ("kvstore", "kv.empty", *_PEERS), []
     for title, rows in headlines.items():
         for row in (row for row in rows if row["name"].startswith("resnet50")):
             figures = [_best(row, contender) for contender in contenders]
