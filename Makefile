@@ -35,7 +35,7 @@ $(BIN)/python:
 
 # One stamp for each extra in pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
 	touch $@
 
 # An old generator, in an environment of its own: its code loads on every later protobuf.

@@ -48,6 +48,7 @@ def test_half_conversion_rounds_to_even_on_both_sides_of_every_tie(half):
     assert_same_bits(converted(singles, half), singles.astype(half))
 
 
+@pytest.mark.slow
 def test_halves_also_convert_on_a_processor_with_no_instructions_for_them():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "half_conversion"]
     environment = {**os.environ, "NUMBA_CPU_NAME": "generic"}

@@ -48,7 +48,13 @@ def run(*command, **variables):
 
 
 @pytest.mark.parametrize(
-    ("engine", "size"), [("python", 1), ("mpiexec", 2), ("mpiexec", 3), ("torchrun", 3)]
+    ("engine", "size"),
+    [
+        pytest.param("python", 1, marks=pytest.mark.slow),
+        ("mpiexec", 2),
+        ("mpiexec", 3),
+        ("torchrun", 3),
+    ],
 )
 def test_every_claim_holds_on_every_rank(engine, size, tmp_path):
     code, output = run(

@@ -129,6 +129,7 @@ def test_srun_tasks_take_their_ranks_from_slurm(jobs):
     assert reports(output) == expected([1], 2), output
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_hosts_serves_on_each_with_tls(jobs):
     script = jobs.script(TRAIN + "train(1)")
     temporary = jobs.folder / "tmp"

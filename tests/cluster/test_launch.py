@@ -200,6 +200,7 @@ while -pushes[1] < 12:
     assert "server 0 was killed by SIGKILL; restarting it (2 of 2)" in stderr
 
 
+@pytest.mark.slow
 def test_a_job_that_restarts_whole_goes_on_from_its_servers_checkpoints(jobs):
     source = """
 import numpy as np, kvstore
