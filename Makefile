@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Ikvstore/wire=proto
 
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench proto check-proto
 
 demo: $(VENV)/.examples
@@ -35,7 +38,7 @@ $(BIN)/python:
 
 # One stamp for each extra in pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
 
 # An old generator, in an environment of its own: its code loads on every later protobuf.
