@@ -1,6 +1,7 @@
 """Real servers, jobs on them, and a store of every type and lane."""
 
 import os
+import signal
 import uuid
 from contextlib import ExitStack, suppress
 
@@ -23,6 +24,12 @@ def _no_outside_settings():
         for name in [name for name in os.environ if name.startswith("KVSTORE_")]:
             patch.delenv(name)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_interrupts():
+    """A shell starts a background job with SIGINT ignored, and its children inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

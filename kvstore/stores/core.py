@@ -1,6 +1,7 @@
 """What every store shares behind its interface: the way of a call, and what a subclass provides."""
 
 import os
+import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -248,6 +249,13 @@ class StoreCore(ABC):
             except Exception as later:
                 if later is not error:
                     error.add_note(f"Closing the store then failed too: {later}")
+
+    def _close_at_exit(self) -> None:
+        crash = getattr(sys, "last_value", None)
+        if crash is not None and not hasattr(sys, "ps1"):  # at a prompt, an error ends nothing
+            self._abandon(crash)
+        else:
+            self._close(leaving=False)
 
     def _disown(self) -> None:
         """This process is a fork of the one that made the store."""

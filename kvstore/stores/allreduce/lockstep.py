@@ -2,7 +2,6 @@
 
 import atexit
 import reprlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -206,12 +205,6 @@ class LockstepStore(DeviceStore):
                 raise
         else:
             self._peers.close()
-
-    def _close_at_exit(self) -> None:
-        if crash := getattr(sys, "last_value", None):
-            self._abandon(crash)
-        else:
-            self.close()
 
 
 def named_keys(keys: Sequence[object]) -> str:

@@ -3,7 +3,6 @@
 import atexit
 import dataclasses
 import logging
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -303,13 +302,6 @@ class RemoteStore(KVStore):
             self._bridge.close()
             self._senders.clear()
             self._cluster.close()
-
-    def _close_at_exit(self) -> None:
-        crash = getattr(sys, "last_value", None)
-        if crash is not None and not hasattr(sys, "ps1"):  # at a prompt, an error ends nothing
-            self._abandon(crash)
-        else:
-            self.close()
 
     def _disown(self) -> None:
         super()._disown()
