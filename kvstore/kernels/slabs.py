@@ -5,9 +5,9 @@ from itertools import accumulate
 
 from kvstore.arrays.dtypes import DType
 from kvstore.arrays.intake import Array, address_of
+from kvstore.kernels.native import LINE_BYTES
 from kvstore.kernels.sweep import Backend
 
-_ALIGNMENT = 64
 _SLAB_BYTES = 4 << 20  # from this size on, NumPy asks for huge pages
 
 
@@ -20,7 +20,7 @@ def zeros(backend: Backend, sizes: Sequence[tuple[int, DType]]) -> list[tuple[Ar
     placed: list[tuple[Array, int]] = [(None, 0)] * len(sizes)
     for members in slabs.values():
         dtype = sizes[members[0]][1]
-        unit, counts = _ALIGNMENT // dtype.itemsize, [sizes[position][0] for position in members]
+        unit, counts = LINE_BYTES // dtype.itemsize, [sizes[position][0] for position in members]
         starts = [0, *accumulate(count + -count % unit for count in counts[:-1])]
         slab = backend.zeros((starts[-1] + counts[-1],), dtype)
         base = address_of(slab)

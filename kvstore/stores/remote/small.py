@@ -9,7 +9,6 @@ from kvstore.stores.calls import Call
 from kvstore.stores.remote.link import Link, Request
 from kvstore.stores.remote.sharding import Layout
 from kvstore.wire import kvstore_pb2 as pb
-from kvstore.wire import messages
 from kvstore.wire.limits import REQUEST_COST
 
 _SMALL_BYTES = 128 << 10  # up to here, a copy costs less than arranging to do without it
@@ -82,8 +81,7 @@ class SmallRequest(Request):
         return (self._buffer.memory,)
 
     def on_reply(self, reply: Any) -> None:
-        if reply.HasField("error"):
-            raise messages.read_error(reply.error)
+        super().on_reply(reply)
         if self._call is not None:
             for group in self._call.pulls:
                 outs = Operands.of(group.addresses)
